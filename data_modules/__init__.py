@@ -1,0 +1,10 @@
+"""The data sets: each is a LightningDataModule that reads its files as they are published."""
+
+from data_modules.custom import Custom
+from data_modules.demo import Demo
+from data_modules.joint import Joint
+from data_modules.meld import MELD
+from data_modules.memotion import Memotion
+from data_modules.mustard import MUStARD
+
+__all__ = ["MELD", "Custom", "Demo", "Joint", "MUStARD", "Memotion"]

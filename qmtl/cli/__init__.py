@@ -1,0 +1,60 @@
+"""The command line. Each command imports only what it needs, when it is called."""
+
+import importlib
+import sys
+import traceback
+from collections.abc import Sequence
+
+from qmtl import __version__, console, interrupts
+from qmtl.errors import UserError
+
+COMMANDS = {
+    "fit": ("training", "train a model, or resume its run"),
+    "prepare": ("training", "read and check the data, and cache its features"),
+    "test": ("training", "score a model on a test split"),
+    "finetune": ("training", "train on from a saved model"),
+    "predict": ("predict", "label texts, conversations, images and clips"),
+    "study": ("study", "compare recipes over seeds and folds, beside baselines"),
+    "submit": ("submit", "queue any of these on SLURM"),
+    "list": ("recipes", "show the recipes and released models"),
+}
+USAGE = "\n".join(
+    [
+        "usage: qmtl COMMAND [options]\n\nQuantum-inspired multitask learning.\n",
+        *(f"  {name:<10}{purpose}" for name, (_, purpose) in COMMANDS.items()),
+        "\n`qmtl COMMAND --help` lists a command's options. To start: qmtl fit --config demo",
+    ]
+)
+
+
+def main(arguments: Sequence[str]) -> int:
+    """Run a command and return its exit status."""
+    name = arguments[0] if arguments else "--help"
+    if name in ("--help", "-h", "--version"):
+        print(__version__ if name == "--version" else USAGE)
+        return 0
+    try:
+        if name not in COMMANDS:
+            raise UserError(f"there is no command {name!r}: choose from {', '.join(COMMANDS)}")
+        getattr(importlib.import_module(f"qmtl.cli.{COMMANDS[name][0]}"), f"{name}_command")(list(arguments[1:]))
+    except SystemExit as stop:
+        return stop.code if isinstance(stop.code, int) else 1
+    except BrokenPipeError:
+        return 0
+    except interrupts.Interrupted as stop:
+        if console.rank() != 0:
+            return 0  # so that no launcher kills rank 0 while it closes its logs
+        print(f"Stopped by {stop}. The same command, with the same --out, resumes the run.", file=sys.stderr)
+        return interrupts.exit_status(stop.number)
+    except Exception as error:
+        if interrupts.received:  # another rank left first
+            return interrupts.exit_status(interrupts.received)
+        where = f" on rank {console.rank()}" if console.rank() else ""
+        if isinstance(error, UserError | OSError):
+            print(f"qmtl: error{where}: {error}", file=sys.stderr)
+        elif "Connection closed by peer" in str(error) or "Connection reset by peer" in str(error):
+            print(f"qmtl: error{where}: another rank has died; if it printed nothing, it was killed", file=sys.stderr)
+        else:
+            print(f"qmtl: unexpected error{where}\n{traceback.format_exc()}", file=sys.stderr)
+        return 1
+    return 0

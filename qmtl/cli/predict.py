@@ -1,0 +1,40 @@
+"""`qmtl predict`."""
+
+import argparse
+import json
+
+import yaml
+
+from qmtl import console, load
+
+
+def predict_command(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser("qmtl predict", description="Print a prediction for each row, as JSON Lines.")
+    parser.add_argument("model", help="a released model's name, a model folder or a Hugging Face repository")
+    parser.add_argument(
+        "file", nargs="?", help="a table with text, and optionally id, conversation, speaker, audio, image, video"
+    )
+    parser.add_argument(
+        "--text", action="append", help="a text to label, in place of a file; repeat it for a conversation"
+    )
+    parser.add_argument("--columns", type=_mapping, help="the table's own column names, as in '{text: Utterance}'")
+    parser.add_argument("--device", help="cpu or cuda; by default a GPU if there is one")
+    options = parser.parse_intermixed_args(arguments)
+    if (options.file is None) == (options.text is None):
+        parser.error("give either a file or --text")
+    predictor = load(options.model, options.device)
+    if options.text:
+        predictions = iter(predictor.predict({"text": text, "conversation": "-"} for text in options.text))
+    else:
+        predictions = predictor.stream(options.file, options.columns)
+    with console.progress("Predicting", None, "row", shown=options.file is not None) as bar:
+        for prediction in predictions:
+            print(json.dumps(prediction))
+            bar.update()
+
+
+def _mapping(text: str) -> dict[str, str]:
+    try:
+        return {str(role): str(name) for role, name in yaml.safe_load(text).items()}
+    except (yaml.YAMLError, AttributeError) as error:
+        raise argparse.ArgumentTypeError("write it as '{text: Utterance, speaker: Name}'") from error

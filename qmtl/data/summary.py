@@ -1,0 +1,50 @@
+"""What `qmtl prepare` and `qmtl fit` say about the data."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from qmtl import console, files
+from qmtl.data.batch import NO_LABEL
+from qmtl.data.module import ConversationData
+from qmtl.data.schema import SplitName
+
+_LISTED = 10
+
+
+def describe_labels(data: ConversationData, names: Iterable[SplitName]) -> None:
+    for name in names:
+        split = data.split(name)
+        console.say(f"{name}: {len(split.turns):,} turns in {len(split):,} conversations")
+        for task, labels in zip(data.tasks, split.labels.T, strict=True):
+            counts = np.bincount(labels[labels != NO_LABEL], minlength=len(task.classes))
+            console.say(
+                f"  {task.name}: "
+                + ", ".join(f"{label} {count:,}" for label, count in zip(task.classes, counts, strict=True))
+            )
+
+
+def describe_coverage(data: ConversationData, names: Iterable[SplitName]) -> None:
+    skipped: dict[tuple[str, str], str] = {}
+    for name in names:
+        split = data.split(name)
+        labelled = (split.labels != NO_LABEL).any(1)
+        counts = ", ".join(f"{modality} {present[labelled].sum():,}" for modality, present in split.present().items())
+        console.say(f"{name}: {labelled.sum():,} labelled turns, with {counts}")
+        if split.left_out.any():
+            console.say(
+                f"  {split.left_out.max():,} more are left out, because the model or its ancestors trained on them: "
+                "these scores are not the official benchmark's"
+            )
+        skipped |= split.skipped
+    while data.notes:
+        console.say(data.notes.pop(0))
+    if skipped and console.rank() == 0:
+        lines = [f"  {modality}: {path}: {why}" for (modality, path), why in skipped.items()]
+        console.say(
+            "\n".join([f"Skipped {len(lines):,} files, whose turns go without that modality:", *lines[:_LISTED]])
+        )
+        if len(lines) > _LISTED:
+            listing = files.cache_folder() / "skipped" / f"{data.name}-{'-'.join(names)}.txt"
+            files.write(listing, "\n".join(lines) + "\n")
+            console.say(f"  all are listed in {listing}")

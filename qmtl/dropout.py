@@ -1,0 +1,15 @@
+"""A faster dropout for the CPU."""
+
+import torch
+from torch import Tensor, nn
+
+
+class Dropout(nn.Dropout):
+    """Dropout that takes four decisions from each random number, since on a CPU the drawing is most of its cost."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.training or not self.p or input.device.type != "cpu":
+            return super().forward(input)
+        draws = torch.empty(input.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
+        kept = draws[: input.numel()].view(input.shape) >= int((self.p - 0.5) * 2**16)
+        return input * kept.view(torch.uint8).to(input.dtype).mul_(1 / (1 - self.p))

@@ -1,0 +1,205 @@
+"""Frozen encoders: texts, sounds and pictures in, vectors out.
+
+Nothing is ever padded to its neighbour's length, so an item's features do not depend on the rest of its batch.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qmtl import hardware
+from qmtl.encoders import hashing, hub
+from qmtl.encoders.settings import AudioEncoder, Encoder, Encoders, TextEncoder, VisionEncoder
+
+Settings = TypeVar("Settings", bound=Encoder)
+Features = np.ndarray | str  # an item's vectors (count, width), or why it has none
+
+
+class Extractor(ABC, Generic[Settings]):
+    """Loads its model only when there is something to extract."""
+
+    shard_size: ClassVar[int]  # items between two writes to the cache
+
+    def __init__(self, settings: Settings, device: torch.device) -> None:
+        self.settings, self.device = settings, device
+        self.dtype = hardware.resolve_dtype(settings.precision, device)
+
+    @cached_property
+    def model(self) -> Any:
+        return hub.load("AutoModel", self.settings, dtype=self.dtype).to(self.device).eval()
+
+    @abstractmethod
+    def hashes(self, items: Sequence[str]) -> np.ndarray: ...
+
+    @abstractmethod
+    def lot(self, item: str, key: int) -> int:
+        """Which of a few dozen lots the item is in. Processes that share a cache claim whole lots."""
+
+    @abstractmethod
+    def __call__(self, items: Sequence[str]) -> list[Features]: ...
+
+
+class TextExtractor(Extractor[TextEncoder]):
+    """The mean of a text's token vectors."""
+
+    shard_size = 4096
+    batch_tokens = 1024
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return hub.load("AutoTokenizer", self.settings)
+
+    def hashes(self, items: Sequence[str]) -> np.ndarray:
+        return hashing.text_hashes(items)
+
+    def lot(self, item: str, key: int) -> int:
+        return min(len(item) // 24, 7) * 2 + key % 2  # like lengths together, for full batches
+
+    @torch.inference_mode()
+    def __call__(self, items: Sequence[str]) -> list[Features]:
+        limit = min(self.settings.max_tokens, self.tokenizer.model_max_length)
+        tokens = self.tokenizer([text[: 32 * limit] for text in items], truncation=True, max_length=limit).input_ids
+        by_length = defaultdict(list)
+        for index, ids in enumerate(tokens):
+            by_length[len(ids)].append(index)
+        model = self.model.encoder if self.model.config.is_encoder_decoder else self.model
+        features: list[Features] = ["no tokens"] * len(items)
+        for length, indices in by_length.items():
+            for group in _groups(indices, math.ceil(self.batch_tokens / length)) if length else ():
+                ids = torch.tensor([tokens[index] for index in group], device=self.device)
+                hidden = model(input_ids=ids, output_hidden_states=True).hidden_states[self.settings.layer]
+                for index, vectors in zip(group, self.pool(hidden.float()).cpu().numpy(), strict=True):
+                    features[index] = vectors
+        return features
+
+    def pool(self, hidden: Tensor) -> Tensor:
+        return hidden.mean(1, keepdim=True)
+
+
+class WordExtractor(TextExtractor):
+    """Every token's vector."""
+
+    def pool(self, hidden: Tensor) -> Tensor:
+        return hidden
+
+
+class MediaExtractor(Extractor[Settings]):
+    """Threads decode the next files while the encoder works."""
+
+    shard_size = 128
+    batch_items = 8
+
+    def hashes(self, items: Sequence[str]) -> np.ndarray:
+        return hashing.file_hashes(items)
+
+    def lot(self, item: str, key: int) -> int:
+        return key % 32
+
+    @property
+    @abstractmethod
+    def processor(self) -> Any: ...
+
+    @abstractmethod
+    def read(self, path: str) -> Any: ...
+
+    @abstractmethod
+    def encode(self, inputs: list[Any]) -> list[Tensor]: ...
+
+    @torch.inference_mode()
+    def __call__(self, items: Sequence[str]) -> list[Features]:
+        from qmtl.data.media import UnusableMedia
+
+        def attempt(path: str) -> Any:
+            try:
+                return self.read(path)
+            except UnusableMedia as error:
+                return str(error)
+
+        _ = self.processor  # loaded once, before the threads need it
+        features: list[Features] = []
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            for shard in _groups(items, self.shard_size):
+                decoded = pool.map(attempt, shard)
+                if self.device.type == "cpu":
+                    decoded = iter(list(decoded))  # decoding and the encoder would only fight over the cores
+                for group in _groups(shard, self.batch_items):
+                    inputs = [next(decoded) for _ in group]
+                    usable = [item for item in inputs if not isinstance(item, str)]
+                    vectors = iter(self.encode(usable) if usable else ())
+                    features += [
+                        item if isinstance(item, str) else next(vectors)[None].cpu().numpy() for item in inputs
+                    ]
+        return features
+
+
+class AudioExtractor(MediaExtractor[AudioEncoder]):
+    """The mean over the frames that hold sound."""
+
+    @cached_property
+    def processor(self) -> Any:
+        return hub.load("AutoFeatureExtractor", self.settings)
+
+    def read(self, path: str) -> np.ndarray:
+        from qmtl.data.media import read_sound
+
+        rate = self.processor.sampling_rate
+        sound = np.nan_to_num(read_sound(path, rate, self.settings.max_seconds), posinf=0, neginf=0)
+        return np.pad(sound, (0, max(0, rate // 10 - len(sound))))  # convolutions need a moment of it
+
+    def encode(self, inputs: list[np.ndarray]) -> list[Tensor]:
+        model = self.model.encoder if self.model.config.is_encoder_decoder else self.model
+        vectors = []
+        for sound in inputs:
+            prepared = self.processor(sound, sampling_rate=self.processor.sampling_rate, return_tensors="pt")
+            hidden = model(prepared[self.processor.model_input_names[0]].to(self.device, self.dtype)).last_hidden_state[
+                0
+            ]
+            padded_to = getattr(self.processor, "n_samples", len(sound))  # Whisper always reads 30 s
+            vectors.append(hidden[: math.ceil(len(hidden) * len(sound) / padded_to)].float().mean(0))
+        return vectors
+
+
+class VisionExtractor(MediaExtractor[VisionEncoder]):
+    """The mean over patches and frames."""
+
+    @cached_property
+    def processor(self) -> Any:
+        return hub.load("AutoImageProcessor", self.settings)
+
+    def read(self, path: str) -> Tensor:
+        from qmtl.data.media import read_frames
+
+        frames = read_frames(path, self.settings.frames, self.settings.max_seconds)
+        return self.processor(frames, return_tensors="pt", input_data_format="channels_first").pixel_values
+
+    def encode(self, inputs: list[Tensor]) -> list[Tensor]:
+        model = getattr(self.model, "vision_model", self.model)
+        if len({frames.shape[1:] for frames in inputs}) > 1:  # some processors keep the aspect ratio
+            return [self.encode([frames])[0] for frames in inputs]
+        batches = torch.cat(inputs).to(self.device, self.dtype).split(self.batch_items)
+        hidden = torch.cat([model(pixel_values=pixels).last_hidden_state.float() for pixels in batches])
+        pooled = hidden.mean((2, 3)) if hidden.ndim == 4 else hidden.mean(1)  # a feature map, or tokens
+        return [frames.mean(0) for frames in pooled.split([len(frames) for frames in inputs])]
+
+
+def extractor(stream: str, encoders: Encoders, device: torch.device) -> Extractor[Any]:
+    """The extractor of `text`, `words`, `audio` or `vision`."""
+    kinds: dict[str, Any] = {
+        "text": TextExtractor,
+        "words": WordExtractor,
+        "audio": AudioExtractor,
+        "vision": VisionExtractor,
+    }
+    return kinds[stream](getattr(encoders, "text" if stream == "words" else stream), device)
+
+
+def _groups(items: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:
+    return (items[start : start + size] for start in range(0, len(items), size))

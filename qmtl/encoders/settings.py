@@ -1,0 +1,109 @@
+"""Which encoder reads each modality, and how. These are the `encoders` section of a recipe."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Precision = Literal["auto", "float32", "bfloat16"]
+
+
+@dataclass
+class TextEncoder:
+    """
+    Args:
+        name: A Hugging Face model's name, or a folder.
+        revision: A branch, tag or commit. A saved model always records the commit.
+        precision: Of extraction. `auto` is bfloat16 where the hardware computes in it.
+        layer: Which hidden state is averaged over a turn's tokens, when the encoder is frozen.
+        max_tokens: Where a turn is cut.
+        words: Keep every token's vector too, for word-level models.
+    """
+
+    name: str = "FacebookAI/roberta-base"
+    revision: str | None = None
+    precision: Precision = "auto"
+    layer: int = -1
+    max_tokens: int = 128
+    words: bool = False
+
+
+@dataclass
+class AudioEncoder:
+    """
+    Args:
+        name: A Hugging Face model's name, or a folder.
+        revision: A branch, tag or commit.
+        precision: Of extraction. `auto` is bfloat16 where the hardware computes in it.
+        max_seconds: Where a clip is cut.
+    """
+
+    name: str = "openai/whisper-tiny"
+    revision: str | None = None
+    precision: Precision = "auto"
+    max_seconds: float = 30.0
+
+
+@dataclass
+class VisionEncoder:
+    """
+    Args:
+        name: A Hugging Face model's name, or a folder.
+        revision: A branch, tag or commit.
+        precision: Of extraction. `auto` is bfloat16 where the hardware computes in it.
+        max_seconds: Where a clip is cut.
+        frames: How many frames of a clip or an animation are averaged.
+    """
+
+    name: str = "facebook/dinov2-small"
+    revision: str | None = None
+    precision: Precision = "auto"
+    max_seconds: float = 30.0
+    frames: int = 4
+
+
+@dataclass
+class Tuning:
+    """
+    Args:
+        method: How the text encoder is trained.
+        rank: Of the LoRA matrices.
+        scale: What their product is multiplied by (alpha / rank).
+        frozen_layers: How many of the lowest layers are left alone.
+        dropout: Inside the encoder.
+        template: How a turn is written out. It may name {speaker}, {text} and the encoder's {mask} token.
+        window: The most tokens in one sequence. A longer conversation is read in overlapping windows.
+    """
+
+    method: Literal["frozen", "lora", "full"] = "frozen"
+    rank: int = 16
+    scale: float = 2.0
+    frozen_layers: int = 0
+    dropout: float = 0.1
+    template: str = "{speaker}: {text}"
+    window: int = 512
+
+
+@dataclass
+class Encoders:
+    """The encoder of each modality."""
+
+    text: TextEncoder = field(default_factory=TextEncoder)
+    audio: AudioEncoder = field(default_factory=AudioEncoder)
+    vision: VisionEncoder = field(default_factory=VisionEncoder)
+    tuning: Tuning = field(default_factory=Tuning)
+
+    @property
+    def tuned(self) -> bool:
+        return self.tuning.method != "frozen"
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "Encoders":
+        text, audio, vision = (
+            TextEncoder(**values["text"]),
+            AudioEncoder(**values["audio"]),
+            VisionEncoder(**values["vision"]),
+        )
+        return cls(text, audio, vision, Tuning(**values["tuning"]))
+
+
+Encoder = TextEncoder | AudioEncoder | VisionEncoder
+ENCODED = ("text", "audio", "vision")  # any other modality is a column of precomputed features

@@ -1,0 +1,85 @@
+"""What every network is: settings first, then layers once the data's shape is known."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from qmtl.data.batch import Batch
+from qmtl.data.schema import Task
+from qmtl.errors import UserError
+
+MAX_SIZE = 4096  # of any whole-number setting
+MAX_DIM = 2048  # of a state space
+
+
+@dataclass
+class Output:
+    logits: dict[str, Tensor]  # task -> (turns, classes)
+    outcomes: Tensor | None = None  # (turns, tasks, d), if each task is measured in a basis
+    bases: Tensor | None = None  # (tasks, d, d)
+    # Named values for each turn, (turns,). They are worked out only when someone asks.
+    explain: Callable[[], dict[str, Tensor]] = field(default=dict)
+
+
+@dataclass(eq=False, repr=False)
+class Network(nn.Module):
+    """Features to logits. A subclass is a dataclass of settings, and defining it lets saved models name it.
+
+    Args:
+        dropout: On the encoders' features.
+    """
+
+    dropout: float = 0.3
+
+    registry: ClassVar[dict[str, type["Network"]]] = {}
+    reads_words: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        Network.registry[cls.registered_name()] = cls
+
+    def __post_init__(self) -> None:
+        nn.Module.__init__(self)
+        for setting in fields(self):
+            value, least = getattr(self, setting.name), setting.metadata.get("least", 1)
+            if type(value) is int and setting.type in (int, "int") and not least <= value <= MAX_SIZE:
+                raise UserError(f"model.network.{setting.name} is {value}, and must be from {least} to {MAX_SIZE}")
+        if not 0 <= self.dropout < 1:
+            raise UserError(f"model.network.dropout is {self.dropout}, and must be at least 0 and below 1")
+
+    @classmethod
+    def registered_name(cls) -> str:
+        return (
+            f"qmtl.models.{cls.__name__}" if cls.__module__.startswith("qmtl.") else f"{cls.__module__}.{cls.__name__}"
+        )
+
+    def settings(self) -> dict[str, Any]:
+        return {setting.name: getattr(self, setting.name) for setting in fields(self)}
+
+    def check(self, modalities: Sequence[str], tasks: Sequence[Task]) -> None:
+        """Raise UserError if the network cannot apply to this data. It is called before anything is extracted."""
+
+    def idle_settings(self, modalities: Sequence[str], longest: int) -> set[str]:
+        """The settings that change nothing on data with these modalities and this longest conversation."""
+        return set()
+
+    def build(self, widths: Mapping[str, int], tasks: Sequence[Task]) -> None:
+        """Create the layers, given each modality's number of features."""
+        raise NotImplementedError
+
+    def refit(self, batches: Iterable[Batch]) -> None:
+        """Set whatever comes from the training data's statistics, not from gradients. Called before each validation."""
+
+    def forward(self, batch: Batch) -> Output:
+        raise NotImplementedError
+
+
+def may_be_zero(default: int) -> int:
+    return field(default=default, metadata={"least": 0})
+
+
+def check_dim(dim: int) -> int:
+    if dim > MAX_DIM:
+        raise UserError(f"the state space has {dim:,} dimensions, over the limit of {MAX_DIM:,}")
+    return dim

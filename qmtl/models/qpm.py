@@ -1,0 +1,173 @@
+"""QPM (Liu et al. 2021), implemented from its published description. docs/models.md gives the equations."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import permutations
+
+import torch
+from einops import einsum, rearrange
+from torch import Tensor, nn
+
+from qmtl import quantum
+from qmtl.data.batch import Batch
+from qmtl.data.schema import Task
+from qmtl.dropout import Dropout
+from qmtl.models.blocks import (
+    Amplitudes,
+    ComplexEmbedding,
+    Heads,
+    Named,
+    Unitary,
+    Window,
+    gather_context,
+    measure_each,
+    readout,
+)
+from qmtl.models.network import Network, Output, check_dim, may_be_zero
+
+
+@dataclass(eq=False, repr=False)
+class Contextual(Network):
+    """The sizes that QPM and its classical twin share.
+
+    Args:
+        state_dim: The dimension of a turn's own state.
+        context_dim: The dimension of an earlier turn's. Measurements have state_dim x context_dim outcomes.
+        window: How many earlier turns are context.
+        lookahead: How many later turns are context too. Above 0, a prediction depends on the future.
+        head_width: The size of a hidden layer in each head. With 0, heads are linear.
+    """
+
+    state_dim: int = 16
+    context_dim: int = 4
+    window: int = may_be_zero(3)
+    lookahead: int = may_be_zero(0)
+    head_width: int = may_be_zero(0)
+
+    @property
+    def dim(self) -> int:
+        return check_dim(self.state_dim * self.context_dim)
+
+    def idle_settings(self, modalities: Sequence[str], longest: int) -> set[str]:
+        return {"window", "lookahead"} if longest == 1 else set()
+
+
+class Channel(nn.Module):
+    """One modality's part: its embedding, its amplitude alpha in the fusion, and its empty context."""
+
+    def __init__(self, width: int, state_dim: int, context_dim: int, phase: bool) -> None:
+        super().__init__()
+        self.sizes = [state_dim, context_dim]
+        self.embedding = ComplexEmbedding(width, state_dim + context_dim, phase)
+        self.alpha = Amplitudes(torch.ones(1), phase)
+        self.empty = Amplitudes(torch.ones(context_dim), phase)
+        # Contexts start near the empty one, so that at first they do not scramble the turn's own state.
+        with torch.no_grad():
+            self.embedding.linear.weight[state_dim * (1 + phase) :] *= 0.1
+
+    def forward(self, features: Tensor, present: Tensor, turns: Tensor, exists: Tensor) -> tuple[Tensor, Tensor]:
+        """alpha psi, (turns, state_dim), exactly 0 where absent; and the contexts c, (turns, slots, context_dim)."""
+        own, as_context = self.embedding(features).split(self.sizes, dim=-1)
+        empty = self.empty()
+        contexts = gather_context(
+            quantum.normalise(as_context + empty), quantum.normalise(empty), turns, exists & present[turns]
+        )
+        return quantum.normalise(own) * (self.alpha() * present[:, None]), contexts
+
+
+@dataclass(eq=False, repr=False)
+class QPM(Contextual):
+    """A shared complex embedding, composed with context, fused by interference, and measured in one basis per task.
+
+    Args:
+        phase: Whether amplitudes are complex. Without it, the whole model is real.
+        interference: Whether modalities are superposed. Without it, they are mixed.
+        shared_basis: Measure all tasks in one basis, which makes them compatible.
+    """
+
+    phase: bool = True
+    interference: bool = True
+    shared_basis: bool = False
+
+    def idle_settings(self, modalities: Sequence[str], longest: int) -> set[str]:
+        return super().idle_settings(modalities, longest) | ({"interference"} if len(modalities) == 1 else set())
+
+    def build(self, widths: Mapping[str, int], tasks: Sequence[Task]) -> None:
+        self.drop = Dropout(self.dropout)
+        self.channels = Named(
+            {name: Channel(width, self.state_dim, self.context_dim, self.phase) for name, width in widths.items()}
+        )
+        self.context = Window(self.window, self.lookahead)
+        self.empty = Amplitudes(torch.ones(self.dim), self.phase)
+        # All bases start equal: random ones would read as incompatible before anything was learned.
+        self.bases = Named(
+            {
+                name: Unitary(self.dim, self.phase)
+                for name in (["all"] if self.shared_basis else [task.name for task in tasks])
+            }
+        )
+        self.heads = Heads(self.dim, tasks, self.head_width)
+
+    def forward(self, batch: Batch) -> Output:
+        psi, contexts, weights = self.embed(batch)
+        state = self.fuse(psi, contexts, weights, absent=~torch.stack(list(batch.present.values())).any(0))
+        bases = torch.stack([basis() for _, basis in self.bases])
+        outcomes = self.measure(state, bases)
+        if self.shared_basis:
+            tasks = len(self.heads.blocks)
+            outcomes, bases = outcomes.expand(-1, tasks, -1), bases.expand(tasks, -1, -1)
+        output = Output(self.heads(readout(outcomes)), outcomes, bases)
+        output.explain = lambda: self._fusion_terms(psi, contexts, weights) | self._references(state, outcomes, bases)
+        return output
+
+    def embed(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """alpha psi (turns, modalities, s), the contexts (turns, modalities, slots, c), and the slots' weights."""
+        turns, exists, weights = self.context(batch)
+        parts = [
+            channel(self.drop(batch.features[name]), batch.present[name], turns, exists)
+            for name, channel in self.channels
+        ]
+        psi, contexts = (torch.stack(part, dim=1) for part in zip(*parts, strict=True))
+        return psi, contexts, weights
+
+    def fuse(self, psi: Tensor, contexts: Tensor, weights: Tensor, absent: Tensor) -> Tensor:
+        """The factor of rho = sum_k w_k |phi_k><phi_k|, where phi_k = normalise(sum_m alpha_m psi_m (x) c_mk)."""
+        if self.interference:
+            phi = einsum(psi, contexts, "n m s, n m k c -> n k s c")[:, :, None]
+        else:
+            phi = einsum(psi, contexts, "n m s, n m k c -> n k m s c")
+        phi = rearrange(phi, "n k m s c -> n k m (s c)") + (absent[:, None] * self.empty())[:, None, None]
+        return quantum.mixture(phi.mT, weights / quantum.intensity(phi).sum((-2, -1)).clamp(min=quantum.FLOOR))
+
+    def measure(self, state: Tensor, bases: Tensor) -> Tensor:
+        return measure_each(state, bases)
+
+    def _fusion_terms(self, psi: Tensor, contexts: Tensor, weights: Tensor) -> dict[str, Tensor]:
+        """Each modality's share of the intensity, and the cross terms on top of it: above 0 they are constructive."""
+        own = quantum.intensity(psi).sum(-1)
+        total = own.sum(-1).clamp(min=quantum.FLOOR)
+        terms = {f"share/{name}": own[:, index] / total for index, (name, _) in enumerate(self.channels)}
+        if self.interference and len(terms) > 1:
+            together = quantum.intensity(einsum(psi, contexts, "n m s, n m k c -> n k s c")).sum((-2, -1))
+            terms["interference"] = ((together * weights).sum(-1) - own.sum(-1)) / total
+        return terms
+
+    def _references(self, state: Tensor, outcomes: Tensor, bases: Tensor) -> dict[str, Tensor]:
+        """What makes a relative entropy readable."""
+        random = _random_bases(self.dim).to(state)
+        gains = quantum.entropy_gain(measure_each(state, random), quantum.transition(random, random.roll(1, 0)))
+        values = {"purity": quantum.purity(state), "qre_random_bases": gains.mean(-1)}
+        transitions = quantum.transition(bases[:, None], bases[None])
+        for (a, (first, _)), (b, (second, head)) in permutations(enumerate(self.heads), 2):
+            direct = head(readout(outcomes[:, b])).softmax(-1)
+            after_a = head(readout(quantum.remeasure(outcomes[:, a], transitions[a, b]))).softmax(-1)
+            values[f"order_effect/{first}_to_{second}"] = (after_a - direct).abs().sum(-1) / 2
+            values[f"commutator/{first}_to_{second}"] = quantum.commutator_norm(transitions[a, b]).expand(len(state))
+        return values
+
+
+@cache
+def _random_bases(dim: int) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.stack([quantum.random_basis(dim, generator) for _ in range(2)])

@@ -1,0 +1,1 @@
+"""What a person reads afterwards: report pages, tables and model cards."""

@@ -1,0 +1,1 @@
+"""Studies: many runs, beside baselines, with intervals."""

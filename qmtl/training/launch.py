@@ -1,0 +1,88 @@
+"""A Trainer for wherever the job finds itself: one process, several on this machine, or SLURM's tasks."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.plugins.environments import LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
+from pytorch_lightning.strategies import DDPStrategy
+
+from qmtl import hardware
+from qmtl.errors import UserError
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    if str(options["precision"]) not in ("None", "32", "32-true", "bf16-mixed"):
+        raise UserError(
+            f"trainer.precision is {options['precision']}: use 32-true or bf16-mixed, which keep amplitudes in float32"
+        )
+    if options["strategy"] not in ("auto", "ddp"):
+        raise UserError(f"trainer.strategy is {options['strategy']}: qmtl trains with ddp")
+    if options["accelerator"] not in ("auto", "cpu", "gpu", "cuda"):
+        raise UserError(f"trainer.accelerator is {options['accelerator']}: use cpu or gpu")
+    if options["max_epochs"] == 0 or options["max_steps"] == 0 or options["accumulate_grad_batches"] < 1:
+        raise UserError("trainer.max_epochs, max_steps and accumulate_grad_batches must be at least 1")
+
+
+def check_layout(options: Mapping[str, Any], nodes: int, tasks_per_node: int) -> None:
+    """Lightning would wait for ever for ranks that SLURM never starts."""
+    devices = options["devices"]
+    if str(len(devices) if isinstance(devices, list) else devices) not in ("auto", "-1", str(tasks_per_node)):
+        raise UserError(
+            f"trainer.devices is {devices}, but the job has {tasks_per_node} tasks on each node: leave it out"
+        )
+    if options["num_nodes"] not in (1, nodes):
+        raise UserError(f"trainer.num_nodes is {options['num_nodes']}, but the job has {nodes} nodes: leave it out")
+
+
+def make_trainer(options: Mapping[str, Any], folder: Path, callbacks: list[pl.Callback], *, tuned: bool) -> pl.Trainer:
+    options = dict(options)
+    on_gpu = options["accelerator"] in ("gpu", "cuda") or (
+        options["accelerator"] == "auto" and torch.cuda.is_available()
+    )
+    if on_gpu and not torch.cuda.is_available():
+        raise UserError("trainer.accelerator asks for a GPU, and torch finds none")
+    options["accelerator"] = "cuda" if on_gpu else "cpu"
+    if options["precision"] is None:
+        half = (tuned or on_gpu) and hardware.has_bfloat16(torch.device(options["accelerator"]))
+        options["precision"] = "bf16-mixed" if half else "32-true"
+    if on_gpu and options["deterministic"] is None:
+        options["deterministic"] = "warn"  # atomic additions would differ from run to run
+    environment: Any = LightningEnvironment()
+    if TorchElasticEnvironment.detect():
+        environment = TorchElasticEnvironment()
+        options["devices"] = int(os.environ["LOCAL_WORLD_SIZE"])
+        options["num_nodes"] = int(os.environ["WORLD_SIZE"]) // options["devices"]
+    elif (tasks := int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))) > 1:  # set by srun, and not in a bare batch script
+        nodes = int(os.environ["SLURM_STEP_NUM_NODES"])
+        if os.environ["SLURM_STEP_TASKS_PER_NODE"].split("(")[0] != str(tasks // nodes) or tasks % nodes:
+            raise UserError(f"SLURM's {tasks} tasks are not spread evenly over {nodes} nodes: set --ntasks-per-node")
+        check_layout(options, nodes, tasks // nodes)
+        os.environ["SLURM_NTASKS_PER_NODE"] = str(tasks // nodes)
+        environment = SLURMEnvironment(auto_requeue=False)  # its requeueing saves inside a signal handler
+        options |= {"devices": tasks // nodes, "num_nodes": nodes}
+    elif options["num_nodes"] > 1:
+        raise UserError(
+            "trainer.num_nodes is above 1, but no launcher started the other nodes: use `qmtl submit` or srun"
+        )
+    elif options["devices"] == "auto":
+        options["devices"] = 1
+    several = options["devices"] not in (1, "1") or options["num_nodes"] > 1
+    # Looking for unused parameters also stops DDP from regrouping its buckets after the first step, which would
+    # change the order of the sums, and so the last bits, of a resumed run.
+    options["strategy"] = DDPStrategy(find_unused_parameters=True, broadcast_buffers=False) if several else "auto"
+    return pl.Trainer(
+        **options | {"callbacks": [*callbacks, *(options["callbacks"] or [])], "enable_progress_bar": False},
+        plugins=[environment],
+        default_root_dir=folder,
+        logger=False,
+        enable_checkpointing=False,
+        enable_model_summary=False,
+        use_distributed_sampler=False,
+        num_sanity_val_steps=0,
+        reload_dataloaders_every_n_epochs=1,  # a resumed epoch is shorter than the rest
+        inference_mode=False,
+    )
