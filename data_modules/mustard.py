@@ -70,6 +70,7 @@ class MUStARD(ConversationData):
         if not 0 <= fold < self.folds:
             raise UserError(f"data.fold is {fold}, and MUStARD's folds are 0 to {self.folds - 1}")
         self.root, self.by_speaker, self.fold = root, split == "speaker-independent", fold
+        self.folds = 1 if self.by_speaker else self.folds
         self.label_kind, self.label_file, self.download_clips = labels, label_file, download_clips
 
     @property

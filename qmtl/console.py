@@ -2,9 +2,12 @@
 
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from tqdm import tqdm
+
+_quiet = False
 
 
 def rank() -> int:
@@ -13,8 +16,18 @@ def rank() -> int:
     return next((int(os.environ[name]) for name in names if name in os.environ), 0)
 
 
+@contextmanager
+def quiet() -> Iterator[None]:
+    global _quiet
+    _quiet = True
+    try:
+        yield
+    finally:
+        _quiet = False
+
+
 def say(message: str) -> None:
-    if rank() == 0:
+    if rank() == 0 and not _quiet:
         tqdm.write(message, file=sys.stderr)
 
 

@@ -52,11 +52,14 @@ def confusion_matrix(labels: np.ndarray, predicted: np.ndarray, classes: int) ->
 
 
 def confusion_scores(confusion: np.ndarray) -> dict[str, np.ndarray]:
-    """Accuracy and F1 of confusion matrices (..., classes, classes).
+    return count_scores(confusion.diagonal(), confusion.sum(1), confusion.sum(0))
+
+
+def count_scores(hits: np.ndarray, support: np.ndarray, predicted: np.ndarray) -> dict[str, np.ndarray]:
+    """Accuracy and F1, from how often each class (the last axis) was got right, was the label, and was predicted.
 
     As in scikit-learn, the macro average skips a class that is neither present nor predicted.
     """
-    hits, support, predicted = np.einsum("...ii->...i", confusion), confusion.sum(-1), confusion.sum(-2)
     f1 = 2 * hits / np.maximum(support + predicted, 1)
     count = np.maximum(support.sum(-1), 1)
     return {

@@ -126,6 +126,11 @@ def entropy(rho: Tensor) -> Tensor:
     return shannon_entropy(torch.linalg.eigvalsh(rho).clamp(min=0))
 
 
+def entanglement(factor: Tensor, dims: Sequence[int], keep: Sequence[int]) -> Tensor:
+    """A pure state's entanglement entropy between the subsystems `keep` and the rest: 0 for a product state."""
+    return entropy(density(partial_trace(factor, dims, keep)))
+
+
 def relative_entropy(rho: Tensor, sigma: Tensor) -> Tensor:
     """S(rho || sigma) = tr rho (ln rho - ln sigma), infinite when rho has weight outside sigma's support.
 

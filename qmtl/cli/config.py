@@ -102,8 +102,8 @@ class JobParser(LightningCLI):
         _make_absolute(config["data"])
         if config["init"] and Path(config["init"]).exists():
             config["init"] = str(Path(config["init"]).absolute())
-        if saved is None and config["init"]:
-            saved = SavedModel.read(config["init"])
+        if parsed.init != start:
+            saved = SavedModel.read(parsed.init) if parsed.init else None
         data, options = parts.data, parts.trainer.as_dict()
         data.encoders = saved.encoders if saved and scoring_only else parts.encoders
         data.seed, data.max_epoch_steps = config["seed_everything"], options.pop("limit_train_batches")

@@ -2,13 +2,15 @@
 
 import argparse
 import json
+from pathlib import Path
 
 import yaml
 
 from qmtl import console, load
+from qmtl.errors import UserError
 
 
-def predict_command(arguments: list[str]) -> None:
+def _parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser("qmtl predict", description="Print a prediction for each row, as JSON Lines.")
     parser.add_argument("model", help="a released model's name, a model folder or a Hugging Face repository")
     parser.add_argument(
@@ -22,6 +24,20 @@ def predict_command(arguments: list[str]) -> None:
     options = parser.parse_intermixed_args(arguments)
     if (options.file is None) == (options.text is None):
         parser.error("give either a file or --text")
+    if options.file is not None and not Path(options.file).exists():
+        raise UserError(f"{options.file} does not exist")
+    return options
+
+
+def check_predict(arguments: list[str]) -> None:
+    """Find a mistake, and download the model, without predicting."""
+    from qmtl.models.saved import SavedModel
+
+    SavedModel.read(_parse(arguments).model).locate_encoders()
+
+
+def predict_command(arguments: list[str]) -> None:
+    options = _parse(arguments)
     predictor = load(options.model, options.device)
     if options.text:
         predictions = iter(predictor.predict({"text": text, "conversation": "-"} for text in options.text))

@@ -43,6 +43,7 @@ class ConversationData(pl.LightningDataModule):
     terms = "See the data's source."  # for the model card
     default_tasks: Sequence[str] | None = None
     has_test = True
+    folds = 1  # if more, `fold` is a setting, and a study runs them all
 
     def __init__(
         self,

@@ -12,6 +12,7 @@ from qmtl.data.batch import Batch
 from qmtl.data.schema import Task
 
 Block = TypeVar("Block", bound=nn.Module)
+SPEAKERS = 10  # slots
 
 
 class Named(nn.Module, Generic[Block]):
@@ -133,6 +134,11 @@ def measure_each(state: Tensor, bases: Tensor) -> Tensor:
     return quantum.measure(state, rearrange(bases, "basis d outcome -> d (basis outcome)")).unflatten(
         -1, (len(bases), -1)
     )
+
+
+def speaker_slots(batch: Batch) -> Tensor:
+    """0 for an unknown speaker, then in order of appearance. A crowd shares the last slot."""
+    return (batch.speaker + 1).clamp(max=SPEAKERS - 1)
 
 
 def as_complex(parts: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from qmtl.data.split import Split, Vectors
 from qmtl.encoders import Encoders
 from qmtl.encoders.tuned import TunedText
 from qmtl.models.blocks import Named
-from qmtl.models.network import Network, Output
+from qmtl.models.network import Network, Output, built
 
 _SCALING_SAMPLE = 20_000  # turns
 
@@ -55,8 +55,7 @@ class Model(nn.Module):
         elif encoders.text.words and "text" in widths:
             frozen["words"] = widths["text"]
         self.scalings = Named({name: Scaling(width) for name, width in frozen.items()})
-        self.network = type(network)(**network.settings())
-        self.network.build(self.widths, self.tasks)
+        self.network = built(network, self.widths, self.tasks)
         self.temperatures = dict.fromkeys((task.name for task in tasks), 1.0)
 
     def fit_scalings(self, train: Split) -> None:

@@ -1,7 +1,8 @@
 """What every network is: settings first, then layers once the data's shape is known."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from qmtl.data.batch import Batch
 from qmtl.data.schema import Task
 from qmtl.errors import UserError
+from qmtl.models.blocks import Named
 
 MAX_SIZE = 4096  # of any whole-number setting
 MAX_DIM = 2048  # of a state space
@@ -19,6 +21,8 @@ class Output:
     logits: dict[str, Tensor]  # task -> (turns, classes)
     outcomes: Tensor | None = None  # (turns, tasks, d), if each task is measured in a basis
     bases: Tensor | None = None  # (tasks, d, d)
+    # Classifiers that are trained in the place of `logits`, each on the turns that its mask marks.
+    members: list[tuple[dict[str, Tensor], Tensor]] = field(default_factory=list)
     # Named values for each turn, (turns,). They are worked out only when someone asks.
     explain: Callable[[], dict[str, Tensor]] = field(default=dict)
 
@@ -29,12 +33,15 @@ class Network(nn.Module):
 
     Args:
         dropout: On the encoders' features.
+        single_task: Give each task a whole network of its own, so that they share nothing but the encoders.
     """
 
     dropout: float = 0.3
+    single_task: bool = False
 
     registry: ClassVar[dict[str, type["Network"]]] = {}
     reads_words: ClassVar[bool] = False
+    least_modalities: ClassVar[int] = 1
 
     def __init_subclass__(cls) -> None:
         Network.registry[cls.registered_name()] = cls
@@ -59,6 +66,10 @@ class Network(nn.Module):
 
     def check(self, modalities: Sequence[str], tasks: Sequence[Task]) -> None:
         """Raise UserError if the network cannot apply to this data. It is called before anything is extracted."""
+        if len(modalities) < self.least_modalities:
+            raise UserError(
+                f"{type(self).__name__} fuses {self.least_modalities} or more modalities, and this data has only {', '.join(modalities)}"
+            )
 
     def idle_settings(self, modalities: Sequence[str], longest: int) -> set[str]:
         """The settings that change nothing on data with these modalities and this longest conversation."""
@@ -68,11 +79,35 @@ class Network(nn.Module):
         """Create the layers, given each modality's number of features."""
         raise NotImplementedError
 
-    def refit(self, batches: Iterable[Batch]) -> None:
+    def refit(self, batches: Callable[[], Iterable[Batch]]) -> None:
         """Set whatever comes from the training data's statistics, not from gradients. Called before each validation."""
 
     def forward(self, batch: Batch) -> Output:
         raise NotImplementedError
+
+
+def built(settings: Network, widths: Mapping[str, int], tasks: Sequence[Task]) -> "Network | SingleTasks":
+    """A new network with these settings, and its layers."""
+    network = type(settings)(**settings.settings())
+    if settings.single_task and len(tasks) > 1:
+        return SingleTasks({task.name: built(settings, widths, [task]) for task in tasks})
+    network.build(widths, tasks)
+    return network
+
+
+class SingleTasks(Named["Network | SingleTasks"]):
+    def refit(self, batches: Callable[[], Iterable[Batch]]) -> None:
+        for column, (_, network) in enumerate(self):
+            network.refit(partial(_one_task, batches, column))
+
+    def forward(self, batch: Batch) -> Output:
+        outputs = {task: network(batch) for task, network in self}
+        members = [member for output in outputs.values() for member in output.members]
+        return Output({task: output.logits[task] for task, output in outputs.items()}, members=members)
+
+
+def _one_task(batches: Callable[[], Iterable[Batch]], column: int) -> Iterable[Batch]:
+    return (replace(batch, labels=batch.labels[:, [column]]) for batch in batches())
 
 
 def may_be_zero(default: int) -> int:

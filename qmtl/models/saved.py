@@ -13,7 +13,8 @@ from torch import Tensor
 
 from qmtl import __version__, files
 from qmtl.data.schema import Task
-from qmtl.encoders import Encoders
+from qmtl.encoders import Encoders, hub
+from qmtl.encoders.settings import ENCODED
 from qmtl.errors import UserError
 from qmtl.models.model import Model
 from qmtl.models.network import Network
@@ -41,6 +42,10 @@ class SavedModel:
             return model.adopt(self.weights)
         except (RuntimeError, AttributeError, KeyError) as error:
             raise UserError(f"the model's weights do not fit its network and encoder: {error}") from error
+
+    def locate_encoders(self) -> None:
+        for modality in self.widths.keys() & ENCODED:
+            hub.locate(getattr(self.encoders, modality))
 
     def save(self, folder: Path) -> None:
         seen = {_SEEN + name: torch.from_numpy(hashes.view(np.int64)) for name, hashes in self.seen.items()}

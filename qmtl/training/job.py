@@ -23,7 +23,7 @@ from qmtl.training import launch, tracking
 from qmtl.training.checkpoints import Checkpoints, StopDuringEvaluation
 from qmtl.training.logs import History
 from qmtl.training.module import MultitaskModule
-from qmtl.training.progress import Progress
+from qmtl.training.progress import Progress, Stopwatch
 from qmtl.training.run_folder import RunFolder
 from qmtl.training.selection import BestEpoch
 
@@ -47,6 +47,10 @@ class Job:
         return SPLITS if self.config["test"] and self.data.has_test else ("train", "val")
 
     def check(self) -> None:
+        self.check_inputs()
+        RunFolder(self.out).check(self.config)
+
+    def check_inputs(self) -> None:
         """Read the data and fetch the encoders, and find all that can be found wrong without heavy work."""
         launch.check_options(self.trainer_options)
         if self.scoring_only:
@@ -63,7 +67,6 @@ class Job:
             else:
                 encoder.revision = hub.identity(encoder)
         self.config["encoders"] = asdict(self.data.encoders)
-        RunFolder(self.out).check(self.config)
 
     def run(self) -> dict[str, float]:
         """Train or test, resuming if the folder holds an unfinished run. Returns the contents of metrics.json."""
@@ -73,8 +76,9 @@ class Job:
             console.say(f"{self.out} has already finished, and is left as it is")
             return metrics
         self.history = History(self.out / "metrics.csv")
+        self.stopwatch = Stopwatch()
         with ExitStack() as self._stack:
-            callbacks = [_Opening(self, folder), StopDuringEvaluation()]
+            callbacks = [_Opening(self, folder), StopDuringEvaluation(), self.stopwatch]
             if self.trainer_options["enable_progress_bar"] is not False:
                 callbacks.append(Progress())
             if not self.scoring_only:
@@ -132,6 +136,7 @@ class Job:
             "seed": self.data.seed,
             "metrics": metrics,
         }
+        files.write_json(self.out / "timing.json", {"epoch_seconds": self.stopwatch.seconds})
         saved.save(self.out / "model")
         files.write(self.out / "model" / CARD, model_card(saved))
 

@@ -1,24 +1,13 @@
 """The local log, metrics.csv, which is always kept."""
 
-import csv
-import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.utilities import rank_zero_only
 
-from qmtl import files
-
-
-def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    def inert(cell: object) -> object:  # a spreadsheet would run a name such as =A1
-        return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
-
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(inert, row) for row in (header, *rows))
-    files.write(path, text.getvalue())
+from qmtl.report.tables import write_csv
 
 
 class History(Logger):

@@ -177,7 +177,9 @@ class MultitaskModule(pl.LightningModule):
         if self.trainer.state.fn == "fit":
             self.average.swap()
             train = self.data.split("train")
-            self.model.network.refit(self.model.prepare(train.batch(chunk).to(self.device)) for chunk in train.chunks())
+            self.model.network.refit(
+                lambda: (self.model.prepare(train.batch(chunk).to(self.device)) for chunk in train.chunks())
+            )
         self.on_test_start()
 
     def on_test_start(self) -> None:

@@ -70,9 +70,12 @@ class Objective(nn.Module):
     def forward(self, output: Output, batch: Batch) -> Tensor:
         """Summed over a step's batches and ranks, this is the step's loss."""
         step_labels = batch.labels if batch.step_labels is None else batch.step_labels
+        members = [(logits, batch.labels.masked_fill(~mask[:, None], NO_LABEL)) for logits, mask in output.members]
         terms = [
-            loss(output.logits[task], batch.labels[:, column], step_labels[:, column], batch.source)
+            loss(logits[task], labels[:, column], step_labels[:, column], batch.source)
+            for logits, labels in members or [(output.logits, batch.labels)]
             for column, (task, loss) in enumerate(self.losses)
+            if task in logits
         ]
         if self.incompatibility and len(terms) > 1:
             if output.outcomes is None or output.bases is None:

@@ -1,11 +1,26 @@
-"""A bar for the steps, and a line for each epoch."""
+"""A bar for the steps, a line for each epoch, and how long epochs take."""
 
+import time
 from typing import Any
 
 import pytorch_lightning as pl
 
 from qmtl import console
 from qmtl.training.module import MultitaskModule
+
+
+class Stopwatch(pl.Callback):
+    """The seconds in each epoch's training steps."""
+
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+
+    def on_train_epoch_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        self.started = time.perf_counter()
+        self.seconds.append(0)
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        self.seconds[-1] = time.perf_counter() - self.started
 
 
 class Progress(pl.Callback):

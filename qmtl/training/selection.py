@@ -1,5 +1,6 @@
 """Choosing the best epoch, and stopping once it has passed."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import pytorch_lightning as pl
@@ -25,14 +26,17 @@ class BestEpoch(pl.Callback):
         self.merit: tuple[float, float] = (-float("inf"), 0)
         self.weights: dict[str, Tensor] = {}
 
+    def merit_of(self, scores: Mapping[str, float]) -> tuple[float, float]:
+        """Higher is better. Likelihood breaks ties."""
+        if self.monitor not in scores:
+            raise UserError(f"early_stopping.monitor is {self.monitor!r}, not one of {', '.join(scores)}")
+        return scores[self.monitor] * (-1 if self.monitor.endswith("nll") else 1), -scores["val/nll"]
+
     def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         assert isinstance(module, MultitaskModule)
         if trainer.state.fn != "fit" or trainer.sanity_checking:
             return
-        if self.monitor not in module.scores:
-            raise UserError(f"early_stopping.monitor is {self.monitor!r}, not one of {', '.join(module.scores)}")
-        value = module.scores[self.monitor]
-        merit = (-value if self.monitor.endswith("nll") else value, -module.scores["val/nll"])  # likelihood breaks ties
+        merit = self.merit_of(module.scores)
         if merit > self.merit:
             self.epoch, self.merit = trainer.current_epoch, merit
             self.weights = {name: weight.to("cpu", copy=True) for name, weight in module.model.learned().items()}

@@ -1,0 +1,4 @@
+# No earlier turns as context.
+model:
+  network:
+    init_args: {window: 0}

@@ -1,0 +1,4 @@
+# QPM with one measurement basis for all tasks.
+model:
+  network:
+    init_args: {shared_basis: true}
