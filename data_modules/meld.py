@@ -55,7 +55,7 @@ class MELD(ConversationData):
             name = f"dia{dialogue}_utt{number}"
             if number in dialogues[dialogue]:
                 raise row.error(f"{name} appears twice")
-            clip = clips.get(name, f"{name}.mp4 (not found)") if clips else None
+            clip = clips.get(name, f"{self.tree.roots[-1]}/{official}/{name}.mp4") if clips else None
             said = labels(sentiment=row.choice("sentiment", SENTIMENTS), emotion=row.choice("emotion", EMOTIONS))
             dialogues[dialogue][number] = Turn(
                 name, clean(row.text("utterance")), sys.intern(clean(row.text("speaker"))), clip, clip, said

@@ -114,7 +114,7 @@ class Memotion(ConversationData):
     def _meme(self, row: Row, text: str, sentiment: str | None, grades: dict[str, Any], *, test: bool) -> Turn:
         name = row.text("image_name")
         copies = sorted(self.tree.all(name), key=lambda path: ("2000_data" in path) != test)
-        image = copies[0] if copies else f"{name} (not found)" if self._has_images else None
+        image = copies[0] if copies else f"{self.root}/images/{Path(name).name}" if self._has_images else None
         any_grade = {
             task: grade if grade in (None, SCALES[task][1][0]) else SCALES[task][2] for task, grade in grades.items()
         }

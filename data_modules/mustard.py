@@ -125,7 +125,7 @@ class MUStARD(ConversationData):
             context[-1] = context[-1]._replace(audio=next(iter(named), None), vision=next(iter(named), None))
         clip = next((path for path in self.tree.all(f"{key}.mp4") if not _in_context(path)), None)
         if clip is None and self._has_clips:
-            clip = f"{key}.mp4 (not found)"
+            clip = f"{self.tree.roots[-1]}/utterances_final/{key}.mp4"  # so that it is counted as missing
         known = labels(sarcasm=SARCASM[item["sarcasm"]], **extra)
         return [*context, Turn(key, clean(item["utterance"]), item["speaker"], clip, clip, known)]
 

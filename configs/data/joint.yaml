@@ -9,3 +9,8 @@ data:
       memotion:
         class_path: data_modules.Memotion
         init_args: {tasks: [sentiment, sarcasm]}
+model:
+  network:
+    init_args: {dropout: 0.5}
+  class_balance: 0.3
+early_stopping: {patience: 4}

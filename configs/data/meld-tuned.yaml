@@ -6,7 +6,7 @@ encoders:
   tuning: {method: lora}
 model:
   network:
-    init_args: {dropout: 0.1}
+    init_args: {dropout: 0.1, reference: 0.0}  # a tuned encoder's features are not centred: their mean is the reference
   encoder_learning_rate: 6.0e-4
   schedule: linear
   averaging: 0.5

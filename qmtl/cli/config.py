@@ -31,6 +31,7 @@ TRAINER_OPTIONS = {
     *("max_epochs", "max_steps", "limit_train_batches", "accumulate_grad_batches", "gradient_clip_val"),
     *("log_every_n_steps", "enable_progress_bar", "callbacks", "profiler", "detect_anomaly"),
 }
+_DEFAULT_NETWORK = {"model": {"network": {"class_path": "qmtl.models.QPM"}}}
 _PATHS = ("root", "train", "val", "test", "label_file")
 
 
@@ -41,9 +42,13 @@ class JobParser(LightningCLI):
         for name in ("pytorch_lightning", "lightning_fabric", "torch.utils.flop_counter"):
             logging.getLogger(name).setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", module=r"(pytorch_lightning|lightning_fabric)\.")
+        # A new network keeps the settings given so far that it shares, such as a data recipe's dropout.
+        warnings.filterwarnings("ignore", message=r"(?s).*(kept init_args|only one Jsonargparse)")
         # LightningCLI's own constructor goes on to parse and run at once, where a study parses many times.
         self.parser_class, self.auto_configure_optimizers = LightningArgumentParser, False
-        self.parser = self.init_parser(prog=f"qmtl {command}", exit_on_error=False, dump_header=None)
+        self.parser = self.init_parser(
+            prog=f"qmtl {command}", exit_on_error=False, allow_abbrev=False, dump_header=None
+        )
         self._add_arguments(self.parser)
 
     def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
@@ -70,17 +75,12 @@ class JobParser(LightningCLI):
         parser.add_class_arguments(Trainer, "trainer", skip={*others}, instantiate=False, fail_untyped=False)
         parser.add_class_arguments(BestEpoch, "early_stopping")
         parser.add_class_arguments(Wandb, "wandb")
-        defaults = {
-            "trainer.max_epochs": 40,
-            "trainer.log_every_n_steps": 50,
-            "model.network": {"class_path": "qmtl.models.QPM"},
-        }
-        parser.set_defaults(defaults)
+        parser.set_defaults({"trainer.max_epochs": 40, "trainer.log_every_n_steps": 50})
 
     def job(self, arguments: list[str], *, start: str | None = None, scoring_only: bool = False) -> Job:
         """Recipes apply in order. Then come the architecture of the model to `start` from, and last the flags."""
         names, flags = take_recipes(arguments)
-        layers = [layer for name in names for layer in read_recipe(name)]
+        layers = [_DEFAULT_NETWORK, *(layer for name in names for layer in read_recipe(name))]
         saved = SavedModel.read(start) if start else None
         if saved is not None:
             network = {"class_path": saved.network.registered_name(), "init_args": saved.network.settings()}
@@ -91,10 +91,10 @@ class JobParser(LightningCLI):
             )
             if parsed.data is None:
                 raise UserError("name the data, as in --config meld. `qmtl list` shows the recipes")
-            config = yaml.safe_load(self.parser.dump(parsed, skip_none=False))
-            parts = self.parser.instantiate_classes(parsed)
+            config = yaml.safe_load(self.parser.dump(parsed, skip_unset=False))
+            parts = self.parser.instantiate(parsed)
         except ArgumentError as error:
-            raise UserError(str(error).replace("\n", " ")[:600]) from error
+            raise UserError(_briefly(error)) from error
         except ValueError as error:  # jsonargparse wraps what a constructor raises
             raise _user_error(error) from error
         out = os.environ.get("QMTL_OUT") or config["out"] or _new_folder(names)
@@ -123,6 +123,20 @@ class JobParser(LightningCLI):
             saved,
             scoring_only,
         )
+
+
+def _briefly(error: ArgumentError) -> str:
+    """jsonargparse's message on one line, without its account of the types that it tried."""
+    noise = (
+        "Does not validate",
+        "Subtypes:",
+        "Errors:",
+        "Given value type",
+        "Given value: Nested",
+        "Expected a <class 'NoneType'>",
+    )
+    lines = (line.strip(" -") for line in str(error).splitlines())
+    return " ".join(line for line in lines if not line.startswith(noise))[:600]
 
 
 def _user_error(error: BaseException) -> UserError:

@@ -1,6 +1,7 @@
 """The one typed batch: whole conversations, their turns held flat, with no padding."""
 
-from dataclasses import dataclass, field, fields
+from collections.abc import Container
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
@@ -34,6 +35,11 @@ class Batch:
             return value.to(device, **options) if isinstance(value, Tensor) else value
 
         return Batch(**{item.name: move(getattr(self, item.name)) for item in fields(self)})
+
+    def only(self, modalities: Container[str]) -> "Batch":
+        """The batch with every other modality absent."""
+        kept = replace(self, present={name: mask for name, mask in self.present.items() if name in modalities})
+        return kept if "text" in modalities else replace(kept, words=None, word_counts=None)
 
     def neighbours(self, lags: Tensor) -> tuple[Tensor, Tensor]:
         """For each turn and lag, the turn that many before it (after it, if negative), and whether there is one."""

@@ -1,5 +1,6 @@
 """What `qmtl prepare` and `qmtl fit` say about the data."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 
 import numpy as np
@@ -9,7 +10,7 @@ from qmtl.data.batch import NO_LABEL
 from qmtl.data.module import ConversationData
 from qmtl.data.schema import SplitName
 
-_LISTED = 10
+_LISTED = 5
 
 
 def describe_labels(data: ConversationData, names: Iterable[SplitName]) -> None:
@@ -40,7 +41,10 @@ def describe_coverage(data: ConversationData, names: Iterable[SplitName]) -> Non
     while data.notes:
         console.say(data.notes.pop(0))
     if skipped and console.rank() == 0:
-        lines = [f"  {modality}: {path}: {why}" for (modality, path), why in skipped.items()]
+        lost = defaultdict(list)
+        for (modality, path), why in skipped.items():
+            lost[path, why].append(modality)
+        lines = [f"  {path}: {why} ({', '.join(modalities)})" for (path, why), modalities in lost.items()]
         console.say(
             "\n".join([f"Skipped {len(lines):,} files, whose turns go without that modality:", *lines[:_LISTED]])
         )

@@ -18,6 +18,7 @@ from torch import Tensor
 from qmtl import hardware
 from qmtl.encoders import hashing, hub
 from qmtl.encoders.settings import AudioEncoder, Encoder, Encoders, TextEncoder, VisionEncoder
+from qmtl.errors import UserError
 
 Settings = TypeVar("Settings", bound=Encoder)
 Features = np.ndarray | str  # an item's vectors (count, width), or why it has none
@@ -75,13 +76,20 @@ class TextExtractor(Extractor[TextEncoder]):
         for length, indices in by_length.items():
             for group in _groups(indices, math.ceil(self.batch_tokens / length)) if length else ():
                 ids = torch.tensor([tokens[index] for index in group], device=self.device)
-                hidden = model(input_ids=ids, output_hidden_states=True).hidden_states[self.settings.layer]
+                hidden = self._layer(model(input_ids=ids, output_hidden_states=True).hidden_states)
                 for index, vectors in zip(group, self.pool(hidden.float()).cpu().numpy(), strict=True):
                     features[index] = vectors
         return features
 
     def pool(self, hidden: Tensor) -> Tensor:
         return hidden.mean(1, keepdim=True)
+
+    def _layer(self, states: Sequence[Tensor]) -> Tensor:
+        top = len(states) - 1  # the first state is the embeddings
+        layer = round(top * 5 / 6) if self.settings.layer is None else self.settings.layer
+        if not -len(states) <= layer <= top:
+            raise UserError(f"encoders.text.layer is {layer}, and {self.settings.name} has {top} layers")
+        return states[layer]
 
 
 class WordExtractor(TextExtractor):

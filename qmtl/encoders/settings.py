@@ -13,7 +13,8 @@ class TextEncoder:
         name: A Hugging Face model's name, or a folder.
         revision: A branch, tag or commit. A saved model always records the commit.
         precision: Of extraction. `auto` is bfloat16 where the hardware computes in it.
-        layer: Which hidden state is averaged over a turn's tokens, when the encoder is frozen.
+        layer: Which layer of a frozen encoder is read. By default five sixths of the way up: the top ones serve
+            the pretraining task.
         max_tokens: Where a turn is cut.
         words: Keep every token's vector too, for word-level models.
     """
@@ -21,7 +22,7 @@ class TextEncoder:
     name: str = "FacebookAI/roberta-base"
     revision: str | None = None
     precision: Precision = "auto"
-    layer: int = -1
+    layer: int | None = None
     max_tokens: int = 128
     words: bool = False
 

@@ -188,8 +188,8 @@ class TunedText(nn.Module):
     def halve_frozen(self) -> None:
         """Hold the frozen weights in bfloat16, which autocast would otherwise convert again at each step."""
         if self.tuning.method == "lora":
-            for parameter in self.encoder.parameters():
-                if not parameter.requires_grad:
+            for name, parameter in self.encoder.named_parameters():
+                if ".lora_" not in name:
                     parameter.data = parameter.data.bfloat16()
 
     @torch.no_grad()
@@ -211,8 +211,9 @@ class TunedText(nn.Module):
         )
         self.eval()
         try:
-            features = self([[5, 6, 7], [5, 8, 9], [5, 6, 7], [5, 10, 11, 12]], [0, 2, 4])
+            alone = self([[5, 6, 7]], [0, 1])[0]
+            among_others = self([[5, 8, 9], [5, 6, 7], [5, 10, 11, 12]], [0, 1, 3])[1]
         except (TypeError, ValueError) as error:
             raise refusal from error
-        if not torch.allclose(features[0], features[2], atol=1e-3):
+        if not torch.allclose(alone, among_others, atol=1e-3):
             raise refusal

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Generic, TypeVar
 
 import torch
-from einops import rearrange
 from torch import Tensor, nn
 
 from qmtl import quantum
@@ -127,13 +126,6 @@ class Heads(Named[Head]):
 def readout(outcomes: Tensor, dim: int | None = None) -> Tensor:
     """Outcome probabilities as a head learns best from them: on the scale of amplitudes, and 0 for a uniform state."""
     return ((dim or outcomes.shape[-1]) * outcomes + 1e-6).sqrt() - 1
-
-
-def measure_each(state: Tensor, bases: Tensor) -> Tensor:
-    """Outcome probabilities (turns, bases, d), in one matrix product."""
-    return quantum.measure(state, rearrange(bases, "basis d outcome -> d (basis outcome)")).unflatten(
-        -1, (len(bases), -1)
-    )
 
 
 def speaker_slots(batch: Batch) -> Tensor:

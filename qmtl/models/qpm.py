@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import permutations
+from typing import NamedTuple
 
 import torch
 from einops import einsum, rearrange
@@ -21,7 +22,6 @@ from qmtl.models.blocks import (
     Unitary,
     Window,
     gather_context,
-    measure_each,
     readout,
 )
 from qmtl.models.network import Network, Output, check_dim, may_be_zero
@@ -53,18 +53,28 @@ class Contextual(Network):
         return {"window", "lookahead"} if longest == 1 else set()
 
 
+class Parts(NamedTuple):
+    """What the turns' states are made of."""
+
+    psi: Tensor  # (turns, modalities, state_dim), each times its alpha
+    contexts: Tensor  # (turns, modalities, slots, context_dim)
+    weights: Tensor  # (turns, slots)
+    silent: Tensor  # (turns,): those with no modality at all
+
+
 class Channel(nn.Module):
     """One modality's part: its embedding, its amplitude alpha in the fusion, and its empty context."""
 
-    def __init__(self, width: int, state_dim: int, context_dim: int, phase: bool) -> None:
+    def __init__(self, width: int, state_dim: int, context_dim: int, phase: bool, reference: float) -> None:
         super().__init__()
         self.sizes = [state_dim, context_dim]
         self.embedding = ComplexEmbedding(width, state_dim + context_dim, phase)
         self.alpha = Amplitudes(torch.ones(1), phase)
-        self.empty = Amplitudes(torch.ones(context_dim), phase)
+        self.empty = Amplitudes(torch.full((context_dim,), 1 + 2 * reference), phase)
         # Contexts start near the empty one, so that at first they do not scramble the turn's own state.
         with torch.no_grad():
             self.embedding.linear.weight[state_dim * (1 + phase) :] *= 0.1
+            self.embedding.linear.bias[: state_dim * (1 + phase) : 1 + phase] += reference
 
     def forward(self, features: Tensor, present: Tensor, turns: Tensor, exists: Tensor) -> tuple[Tensor, Tensor]:
         """alpha psi, (turns, state_dim), exactly 0 where absent; and the contexts c, (turns, slots, context_dim)."""
@@ -84,11 +94,14 @@ class QPM(Contextual):
         phase: Whether amplitudes are complex. Without it, the whole model is real.
         interference: Whether modalities are superposed. Without it, they are mixed.
         shared_basis: Measure all tasks in one basis, which makes them compatible.
+        reference: The starting amplitude of the embedding's bias. Measurements cannot tell psi from -psi, so features
+            become readable by interfering with this constant wave.
     """
 
     phase: bool = True
     interference: bool = True
     shared_basis: bool = False
+    reference: float = 10.0
 
     def idle_settings(self, modalities: Sequence[str], longest: int) -> set[str]:
         return super().idle_settings(modalities, longest) | ({"interference"} if len(modalities) == 1 else set())
@@ -96,7 +109,10 @@ class QPM(Contextual):
     def build(self, widths: Mapping[str, int], tasks: Sequence[Task]) -> None:
         self.drop = Dropout(self.dropout)
         self.channels = Named(
-            {name: Channel(width, self.state_dim, self.context_dim, self.phase) for name, width in widths.items()}
+            {
+                name: Channel(width, self.state_dim, self.context_dim, self.phase, self.reference)
+                for name, width in widths.items()
+            }
         )
         self.context = Window(self.window, self.lookahead)
         self.empty = Amplitudes(torch.ones(self.dim), self.phase)
@@ -110,60 +126,71 @@ class QPM(Contextual):
         self.heads = Heads(self.dim, tasks, self.head_width)
 
     def forward(self, batch: Batch) -> Output:
-        psi, contexts, weights = self.embed(batch)
-        state = self.fuse(psi, contexts, weights, absent=~torch.stack(list(batch.present.values())).any(0))
+        parts = self.embed(batch)
         bases = torch.stack([basis() for _, basis in self.bases])
-        outcomes = self.measure(state, bases)
+        outcomes = self.measure(parts, bases)
         if self.shared_basis:
             tasks = len(self.heads.blocks)
             outcomes, bases = outcomes.expand(-1, tasks, -1), bases.expand(tasks, -1, -1)
         output = Output(self.heads(readout(outcomes)), outcomes, bases)
-        output.explain = lambda: self._fusion_terms(psi, contexts, weights) | self._references(state, outcomes, bases)
+        output.explain = lambda: self._fusion_terms(parts) | self._references(parts, outcomes, bases)
         return output
 
-    def embed(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        """alpha psi (turns, modalities, s), the contexts (turns, modalities, slots, c), and the slots' weights."""
+    def embed(self, batch: Batch) -> Parts:
         turns, exists, weights = self.context(batch)
-        parts = [
+        embedded = [
             channel(self.drop(batch.features[name]), batch.present[name], turns, exists)
             for name, channel in self.channels
         ]
-        psi, contexts = (torch.stack(part, dim=1) for part in zip(*parts, strict=True))
-        return psi, contexts, weights
+        psi, contexts = (torch.stack(part, dim=1) for part in zip(*embedded, strict=True))
+        return Parts(psi, contexts, weights, silent=~torch.stack(list(batch.present.values())).any(0))
 
-    def fuse(self, psi: Tensor, contexts: Tensor, weights: Tensor, absent: Tensor) -> Tensor:
-        """The factor of rho = sum_k w_k |phi_k><phi_k|, where phi_k = normalise(sum_m alpha_m psi_m (x) c_mk)."""
+    def fuse(self, parts: Parts, vectors: Tensor) -> Tensor:
+        """<v|phi_k> for each column v, where phi_k = sum_m alpha_m psi_m (x) c_mk, not yet normalised.
+
+        psi_m meets the vectors once, whatever the number of contexts, and the tensor product is never formed.
+        The result is (turns, slots, paths, vectors), with one path if the modalities interfere.
+        """
+        bras = vectors.conj()
+        halfway = einsum(parts.psi, rearrange(bras, "(s c) v -> s c v", c=self.context_dim), "n m s, s c v -> n m c v")
         if self.interference:
-            phi = einsum(psi, contexts, "n m s, n m k c -> n k s c")[:, :, None]
+            phi = einsum(parts.contexts, halfway, "n m k c, n m c v -> n k v")[:, :, None]
         else:
-            phi = einsum(psi, contexts, "n m s, n m k c -> n k m s c")
-        phi = rearrange(phi, "n k m s c -> n k m (s c)") + (absent[:, None] * self.empty())[:, None, None]
-        return quantum.mixture(phi.mT, weights / quantum.intensity(phi).sum((-2, -1)).clamp(min=quantum.FLOOR))
+            phi = einsum(parts.contexts, halfway, "n m k c, n m c v -> n k m v")
+        return phi + (parts.silent[:, None] * (self.empty() @ bras))[:, None, None]
 
-    def measure(self, state: Tensor, bases: Tensor) -> Tensor:
-        return measure_each(state, bases)
+    def measure(self, parts: Parts, bases: Tensor) -> Tensor:
+        """Born's rule on rho = sum_k w_k |phi_k><phi_k|, in each basis: (turns, bases, d)."""
+        phi = self.fuse(parts, rearrange(bases, "basis d outcome -> d (basis outcome)"))
+        intensities = quantum.intensity(phi).sum(2)
+        outcomes = einsum(self._scales(parts, intensities), intensities, "n k, n k v -> n v")
+        return outcomes.unflatten(-1, (len(bases), -1))
 
-    def _fusion_terms(self, psi: Tensor, contexts: Tensor, weights: Tensor) -> dict[str, Tensor]:
-        """Each modality's share of the intensity, and the cross terms on top of it: above 0 they are constructive."""
-        own = quantum.intensity(psi).sum(-1)
+    def _scales(self, parts: Parts, intensities: Tensor) -> Tensor:
+        """w_k / |phi_k|^2. In any basis, a ket's intensities add up to its squared norm."""
+        return parts.weights * (intensities.shape[-1] / self.dim) / intensities.sum(-1).clamp(min=quantum.FLOOR)
+
+    def _fusion_terms(self, parts: Parts) -> dict[str, Tensor]:
+        """Purity, each modality's share of the intensity, and the cross terms on top: constructive above 0."""
+        phi = self.fuse(parts, torch.eye(self.dim).to(parts.psi))
+        intensities, own = quantum.intensity(phi).sum(2), quantum.intensity(parts.psi).sum(-1)
         total = own.sum(-1).clamp(min=quantum.FLOOR)
         terms = {f"share/{name}": own[:, index] / total for index, (name, _) in enumerate(self.channels)}
         if self.interference and len(terms) > 1:
-            together = quantum.intensity(einsum(psi, contexts, "n m s, n m k c -> n k s c")).sum((-2, -1))
-            terms["interference"] = ((together * weights).sum(-1) - own.sum(-1)) / total
-        return terms
+            terms["interference"] = ((intensities.sum(-1) * parts.weights).sum(-1) / total - 1) * ~parts.silent
+        return terms | {"purity": quantum.purity(quantum.mixture(phi.mT, self._scales(parts, intensities)))}
 
-    def _references(self, state: Tensor, outcomes: Tensor, bases: Tensor) -> dict[str, Tensor]:
+    def _references(self, parts: Parts, outcomes: Tensor, bases: Tensor) -> dict[str, Tensor]:
         """What makes a relative entropy readable."""
-        random = _random_bases(self.dim).to(state)
-        gains = quantum.entropy_gain(measure_each(state, random), quantum.transition(random, random.roll(1, 0)))
-        values = {"purity": quantum.purity(state), "qre_random_bases": gains.mean(-1)}
+        random = _random_bases(self.dim).to(bases)
+        gains = quantum.entropy_gain(self.measure(parts, random), quantum.transition(random, random.roll(1, 0)))
+        values = {"qre_random_bases": gains.mean(-1)}
         transitions = quantum.transition(bases[:, None], bases[None])
         for (a, (first, _)), (b, (second, head)) in permutations(enumerate(self.heads), 2):
             direct = head(readout(outcomes[:, b])).softmax(-1)
             after_a = head(readout(quantum.remeasure(outcomes[:, a], transitions[a, b]))).softmax(-1)
             values[f"order_effect/{first}_to_{second}"] = (after_a - direct).abs().sum(-1) / 2
-            values[f"commutator/{first}_to_{second}"] = quantum.commutator_norm(transitions[a, b]).expand(len(state))
+            values[f"commutator/{first}_to_{second}"] = quantum.commutator_norm(transitions[a, b]).expand(len(outcomes))
         return values
 
 

@@ -49,7 +49,9 @@ class Sequences(nn.Module):
 
 def mean_state(vectors: Tensor, mask: Tensor) -> Tensor:
     """The factor (turns, dim, length) of the real density matrix that is the mean of |w><w|."""
-    return (nn.functional.normalize(vectors, dim=-1) * mask.sum(1).clamp(min=1)[:, None, None] ** -0.5).mT
+    return (
+        nn.functional.normalize(vectors, dim=-1) * mask.sum(1, dtype=vectors.dtype).clamp(min=1).rsqrt()[:, None, None]
+    ).mT
 
 
 def masked_max(values: Tensor, mask: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ _MAX_CONFUSION = 30  # classes
 def run_report(
     title: str,
     predictions: Predictions,
+    by_modality: Mapping[str, Predictions],
     metrics: Mapping[str, float],
     history: Sequence[Mapping[str, float]],
     config: Mapping[str, Any],
@@ -71,6 +72,7 @@ def run_report(
             split=split,
             summary=f"{network} on {predictions.data.name}, from {', '.join(predictions.data.modalities)}.{epoch}",
             scores=_beside_baselines(predictions, metrics),
+            by_modality=_from_each_modality({"all": predictions, **by_modality}),
             learning=list(filter(None, learning)),
             incompatibility=incompatibility,
             pairs=([f"measured in this order ({split})", *columns.values()], pair_rows),
@@ -118,6 +120,12 @@ def _beside_baselines(predictions: Predictions, metrics: Mapping[str, float]) ->
         for row in rows:
             row.append(f"{100 * scores[f'{row[0]}/{row[1]}/{kind}']:.1f}")
     return header, rows
+
+
+def _from_each_modality(by_modality: Mapping[str, Predictions]) -> Table:
+    parts = {name: predictions.headline_parts() for name, predictions in by_modality.items()}
+    rows = [[name, *(f"{100 * part.scores()[part.score]:.1f}" for part in found)] for name, found in parts.items()]
+    return ["read from", *(f"{part.name} ({SCORES[part.score]})" for part in parts["all"])], rows
 
 
 def _reliability(part: Scored) -> Points:

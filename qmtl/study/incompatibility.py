@@ -29,7 +29,7 @@ def incompatibility_arms(dims: Sequence[int], twinned: str) -> list[Arm]:
         variants = {
             "free": [],
             "shared": [shared],
-            "classical": ["--config=classical"],
+            "classical": ["--model.network=qmtl.models.Classical"],
             "twins free": twins,
             "twins shared": [*twins, shared],
         }

@@ -19,6 +19,7 @@ from qmtl.encoders import hub
 from qmtl.encoders.settings import ENCODED
 from qmtl.models.saved import CARD, SavedModel
 from qmtl.report.card import model_card
+from qmtl.report.run import run_report
 from qmtl.training import launch, tracking
 from qmtl.training.checkpoints import Checkpoints, StopDuringEvaluation
 from qmtl.training.logs import History
@@ -122,7 +123,6 @@ class Job:
     def _test(self) -> dict[str, float]:
         self.trainer.test(self.module, datamodule=self.data, verbose=False)
         self.predictions.append(self.module.predictions)
-        self.module.record(self.module.scores)
         return self.module.scores
 
     def _save(self, saved: SavedModel, metrics: dict[str, float]) -> None:
@@ -145,11 +145,11 @@ class Job:
         for predictions in self.predictions:
             predictions.save(self.out)
         if self.config["report"]:
-            from qmtl.report.run import run_report
-
+            final, modalities = self.predictions[-1], self.data.modalities
+            alone = {name: self.module.predict_from(name, final.split) for name in modalities if len(modalities) > 1}
             files.write(
                 self.out / "report.html",
-                run_report(self.out.name, self.predictions[-1], metrics, self.history.rows, self.config),
+                run_report(self.out.name, final, alone, metrics, self.history.rows, self.config),
             )
         for logger in self.trainer.loggers:
             if isinstance(logger, WandbLogger):

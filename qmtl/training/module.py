@@ -13,7 +13,7 @@ from qmtl.data.batch import Batch
 from qmtl.data.module import ConversationData
 from qmtl.data.schema import SplitName
 from qmtl.errors import UserError
-from qmtl.models import QPM, Network
+from qmtl.models import QPM, Network, Output
 from qmtl.models.model import Model
 from qmtl.models.saved import SavedModel
 from qmtl.models.transfer import transfer
@@ -191,20 +191,15 @@ class MultitaskModule(pl.LightningModule):
             self.device.type, enabled=self.trainer.state.fn == "fit" and torch.is_autocast_enabled(self.device.type)
         ):
             output = self.model(batch)
-        chosen = labelled(batch.labels)
-        self._evaluation.update(output, chosen)
-        self._pieces.append(
-            (
-                batch.rows[chosen].cpu().numpy(),
-                {task: logits[chosen].cpu().numpy() for task, logits in output.logits.items()},
-            )
-        )
+        self._evaluation.update(output, labelled(batch.labels))
+        self._pieces.append(_piece(batch, output))
 
     def test_step(self, batch: Batch) -> None:
         self.validation_step(batch)
 
     def on_validation_epoch_end(self) -> None:
         self._conclude("val")
+        self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in self.scores.items()})
 
     def on_validation_end(self) -> None:
         if self.trainer.state.fn == "fit":
@@ -214,6 +209,15 @@ class MultitaskModule(pl.LightningModule):
 
     def on_test_epoch_end(self) -> None:
         self._conclude("test")
+        self.log_dict(self.scores | {"step": float(self.global_step)})  # Trainer.test returns what is logged this way
+
+    @torch.no_grad()
+    def predict_from(self, modality: str, name: SplitName) -> Predictions:
+        """A split's predictions with every other modality absent, on this rank alone."""
+        split, model = self.data.split(name), self.model.eval()
+        batches = (split.batch(chunk).only([modality]).to(self.device) for chunk in split.chunks())
+        pieces = [_piece(batch, model(batch)) for batch in batches]
+        return Predictions.gather(self.data, name, model.tasks, pieces).calibrated(model.temperatures)
 
     def record(self, values: dict[str, float]) -> None:
         """Straight to the loggers, by optimiser step. `self.log` would cost as much as a small step does."""
@@ -231,4 +235,11 @@ class MultitaskModule(pl.LightningModule):
         self.scores = self.predictions.scores() | {
             f"{split}/{name}": value for name, value in self._evaluation.compute().items()
         }
-        self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in self.scores.items()})
+
+
+def _piece(batch: Batch, output: Output) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """The labelled turns' places in their split, and their logits."""
+    chosen = labelled(batch.labels)
+    return batch.rows[chosen].cpu().numpy(), {
+        task: logits[chosen].cpu().numpy() for task, logits in output.logits.items()
+    }

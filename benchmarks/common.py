@@ -1,0 +1,75 @@
+"""What the benchmarks share: timing, printing, and real or made-up data."""
+
+import atexit
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from functools import cache
+from pathlib import Path
+
+from tests import made_up
+
+
+@cache
+def _scratch_root():
+    root = tempfile.mkdtemp(prefix="qmtl-bench-")
+    atexit.register(shutil.rmtree, root, ignore_errors=True)
+    return root
+
+
+def scratch():
+    return Path(tempfile.mkdtemp(dir=_scratch_root()))
+
+
+@cache
+def data_root(name):
+    """The real data under QMTL_TEST_DATA or, without it, made-up data of about its size."""
+    if os.environ.get("QMTL_TEST_DATA"):
+        return str(Path(os.environ["QMTL_TEST_DATA"], name).absolute())
+    print(f"QMTL_TEST_DATA is not set: {name} is made up")
+    makers = {
+        "meld": lambda root: made_up.meld(root, (1038, 114, 280), lengths=(1, 19)),
+        "mustard": lambda root: made_up.mustard(root, 690, clips=104),
+        "memotion": lambda root: made_up.memotion(root, 6992),
+    }
+    return str(makers[name](scratch()))
+
+
+def seconds(function):
+    started = time.perf_counter()
+    function()
+    return time.perf_counter() - started
+
+
+def best_of(repeats, *functions):
+    """Each function's least time. They take turns, so that a slow spell of the machine falls on all of them."""
+    return [
+        min(times)
+        for times in zip(*([seconds(function) for function in functions] for _ in range(repeats)), strict=True)
+    ]
+
+
+def command(*arguments, program=("-m", "qmtl"), copies=1, **environment):
+    """Run a command to its end, and return its seconds and the peak of its own (not file-backed) memory, in MB."""
+    import psutil
+
+    started, peak = time.perf_counter(), 0
+    with tempfile.TemporaryFile("w+") as log:
+        words = [sys.executable, *program, *map(str, arguments)]
+        processes = [psutil.Popen(words, stdout=log, stderr=log, env=os.environ | environment) for _ in range(copies)]
+        while running := [process for process in processes if process.poll() is None]:
+            memory = running[0].memory_info()
+            peak = max(peak, memory.rss - getattr(memory, "shared", 0))
+            time.sleep(0.02)
+        if any(process.returncode for process in processes):
+            log.seek(0)
+            raise RuntimeError(log.read())
+    return time.perf_counter() - started, peak / 1e6
+
+
+def report(what, ours, theirs=None, baseline="", note=""):
+    against = f"{theirs:8.2f} s {baseline:<34}{theirs / ours:6.1f}x" if theirs else ""
+    print(f"{what:<52}{ours:8.2f} s {against} {note}", flush=True)

@@ -1,0 +1,252 @@
+"""The networks again, as density matrices straight from their equations: the reference for values and gradients.
+
+QPM's and QMNN's are batched, because the benchmarks time them too. The rest go turn by turn.
+"""
+
+from functools import reduce
+
+import torch
+
+from qmtl.models.blocks import SPEAKERS
+
+
+def projector(ket):
+    return ket[..., :, None] * ket[..., None, :].conj()
+
+
+def unit(vector):
+    return vector / torch.linalg.vector_norm(vector, dim=-1, keepdim=True)
+
+
+def cayley(block):
+    generator = (block.generator if block.phase else block.generator - block.generator.T) / len(block.generator) ** 0.5
+    skew = torch.complex(generator - generator.T, generator + generator.T)
+    identity = torch.eye(len(skew), dtype=skew.dtype)
+    return torch.linalg.solve(identity + skew, identity - skew)
+
+
+def born(rho, vectors):
+    """diag(V^H rho V), in one matrix product."""
+    return (vectors.conj() * (rho @ vectors)).sum(-2).real
+
+
+def classify(heads, outcomes, dim):
+    return heads((dim * outcomes + 1e-6).sqrt() - 1)
+
+
+def qpm_layers(network, psi, contexts, weights):
+    """From the embedded states to the outcome probabilities, with interference and every turn present."""
+    phi = unit(torch.einsum("nms,nmkc->nksc", psi, contexts).flatten(2))
+    rho = (phi * weights[..., None]).mT @ phi.conj()
+    return torch.stack([born(rho, cayley(basis)) for _, basis in network.bases], dim=1)
+
+
+def qpm(network, batch):
+    lags, rows = [*range(1, network.window + 1), *range(-network.lookahead, 0)], []
+    conversation = torch.bucketize(torch.arange(len(batch)), batch.offsets, right=True)
+    for turn in range(len(batch)):
+        others = [
+            turn - lag if 0 <= turn - lag < len(batch) and conversation[turn - lag] == conversation[turn] else None
+            for lag in lags
+        ] or [None]
+        same = torch.tensor(
+            [other is not None and bool(batch.speaker[other] == batch.speaker[turn] >= 0) for other in others]
+        )
+        rho = 0
+        for weight, other in zip(
+            (network.context.by_lag + network.context.same_speaker * same).softmax(0), others, strict=True
+        ):
+            paths = []
+            for name, channel in network.channels:
+                if batch.present[name][turn]:
+                    amplitudes = channel.embedding(batch.features[name])
+                    usable = other is not None and batch.present[name][other]
+                    context = channel.empty() + (amplitudes[other, network.state_dim :] if usable else 0)
+                    paths.append(
+                        channel.alpha() * torch.kron(unit(amplitudes[turn, : network.state_dim]), unit(context))
+                    )
+            paths = paths or [network.empty()]
+            component = projector(sum(paths)) if network.interference else sum(map(projector, paths))
+            rho = rho + weight * component / component.trace()
+        rows.append(
+            torch.stack(
+                [born(rho, cayley(network.bases["all" if network.shared_basis else task])) for task, _ in network.heads]
+            )
+        )
+    return classify(network.heads, torch.stack(rows), network.dim)
+
+
+def qmnn(network, batch):
+    """Padded to the longest conversation, one time step after another."""
+    kets, lengths, speakers = [], [], (batch.speaker + 1).clamp(max=SPEAKERS - 1)
+    for name, channel in network.channels:
+        hidden = channel.linear(network.drop(batch.features[name]) * batch.present[name][:, None]).relu() + 1e-4
+        kets.append(
+            torch.polar(unit(hidden), channel.frequency[speakers] * batch.position[:, None] + channel.offset[speakers])
+        )
+        lengths.append(hidden.norm(dim=-1).masked_fill(~batch.present[name], -1e4))
+    sizes = batch.offsets.diff().tolist()
+    kets, weights = (
+        torch.nn.utils.rnn.pad_sequence(part.split(sizes))
+        for part in (torch.stack(kets, 1), torch.stack(lengths, 1).softmax(1))
+    )
+    carry, entry, basis, retention = (
+        cayley(network.carry),
+        cayley(network.entry),
+        cayley(network.basis),
+        network.retention.sigmoid(),
+    )
+
+    def evolve(rho, unitary):
+        return (rho @ unitary.mH).mH @ unitary.mH  # rho is Hermitian, and each product is then a single large one
+
+    rho, outcomes = torch.eye(network.dim, dtype=kets.dtype).expand(len(sizes), -1, -1) / network.dim, []
+    for ket, weight in zip(kets, weights, strict=True):
+        rho = retention * evolve(rho, carry) + (1 - retention) * evolve(
+            (ket * weight[..., None]).mT @ ket.conj(), entry
+        )
+        outcomes.append(born(rho, basis))
+    return classify(
+        network.heads,
+        torch.cat([row[:size] for row, size in zip(torch.stack(outcomes, 1), sizes, strict=True)]),
+        network.dim,
+    )
+
+
+def qmf(network, batch):
+    mixed, vectors, rows = torch.eye(network.dim, dtype=torch.complex128) / network.dim, unit(network.vectors()).T, []
+    for turn, words in enumerate(network.channels["text"](batch.words).split(batch.word_counts.tolist())):
+
+        def state(word, turn=turn):
+            kets = {
+                name: word if name == "text" else channel(batch.features[name][turn])
+                for name, channel in network.channels
+            }
+            return reduce(
+                torch.kron, [projector(unit(ket)) if batch.present[name][turn] else mixed for name, ket in kets.items()]
+            )
+
+        windows = [state(word) for word in words] or [state(None)]
+        for index in range(len(words) - 1):
+            first, second = words[index : index + 2].norm(dim=-1).softmax(0)
+            windows.append(first * windows[index] + second * windows[index + 1])
+        rows.append(born(torch.stack(windows), vectors).amax(0))
+    return classify(network.heads, torch.stack(rows), len(vectors))
+
+
+def efnn(network, batch):
+    rows = []
+    for turn in range(len(batch)):
+        rho = {
+            name: projector(
+                unit(channel(batch.features[name][turn]) if batch.present[name][turn] else network.empty[name]())
+            )
+            for name, channel in network.channels
+        }
+        evolutions = {pair: cayley(network.evolutions[name]) for name, pair in network.pairs.items()}
+        evolved = [unitary @ torch.kron(rho[a], rho[b]) @ unitary.mH for (a, b), unitary in evolutions.items()]
+        rows.append(born(torch.stack(evolved), unit(network.vectors()).T).amax(0))
+    return classify(network.heads, torch.stack(rows), network.dim**2)
+
+
+def cfn(network, batch):
+    own = projector(
+        unit(
+            network.empty()
+            + sum(channel(batch.features[name]) * batch.present[name][:, None] for name, channel in network.channels)
+        )
+    )
+    sharp, sharpness, rows = projector(cayley(network.basis).T), network.sharpness.sigmoid()[:, None, None], []
+    effects = sharpness * sharp + ((1 - sharpness) * sharp).sum(0) / network.dim
+    for turn in range(len(batch)):
+        rho = own[turn]
+        for lag in range(1, min(network.window, batch.position[turn]) + 1):
+            fidelity = (own[turn] @ own[turn - lag]).trace().real
+            rho = (
+                rho
+                + (network.membership_slope * fidelity + network.membership_by_lag[lag - 1]).sigmoid() * own[turn - lag]
+            )
+        rows.append(torch.einsum("kij,ji->k", effects, rho / rho.trace()).real)
+    return classify(network.heads, torch.stack(rows), network.dim)
+
+
+def mean_projector(vectors):
+    return projector(unit(vectors)).sum(0) / max(len(vectors), 1)
+
+
+def sequences(block, batch):
+    if block.modality == "text":
+        return block.linear(batch.words).split(batch.word_counts.tolist())
+    return [
+        block.linear(features)[None][: int(present)]
+        for features, present in zip(batch.features[block.modality], batch.present[block.modality], strict=True)
+    ]
+
+
+def dmatt_bigru(network, batch):
+    rows = []
+    for words in sequences(network.words, batch):
+        if not len(words):
+            rows.append(words.new_zeros(2 * network.hidden))
+            continue
+        inputs = torch.cat([words, words @ mean_projector(words)], dim=1)
+        hidden = torch.cat(
+            [network.recurrence.onward(inputs)[0], network.recurrence.backward(inputs.flip(0))[0].flip(0)], dim=1
+        )
+        rows.append((network.sharpness * (hidden @ mean_projector(hidden) @ hidden.T).diagonal()).softmax(0) @ hidden)
+    return network.heads(torch.stack(rows))
+
+
+def interactive(block, batch):
+    rho = torch.stack([mean_projector(vectors) for vectors in sequences(block.words, batch)])
+    lstm, rows = block.recurrence, []
+    for turn, inputs in enumerate(block.cnn(rho[:, None] * rho.shape[-1])):
+        speaker = min(int(batch.speaker[turn]) + 1, SPEAKERS - 1)
+        if batch.position[turn] == 0:
+            state = cell = inputs.new_zeros(lstm.from_state.in_features)
+            latest, previous = {}, speaker
+        influence = lstm.strong[speaker, previous] * state + sum(
+            lstm.weak[speaker, other] * said for other, said in latest.items()
+        )
+        write, keep, content, show = (lstm.from_input(inputs) + lstm.from_state(state)).chunk(4)
+        cell = keep.sigmoid() * cell + write.sigmoid() * content.tanh()
+        latest[speaker] = state = (show + lstm.from_influence(influence)).sigmoid() * cell.tanh()
+        previous = speaker
+        rows.append(state)
+    return block.heads(torch.stack(rows))
+
+
+def observed(block, batch):
+    rho = torch.stack([mean_projector(vectors) for vectors in sequences(block.words, batch)])
+    dim = rho.shape[-1]
+    return {
+        task: dim * torch.einsum("nij,cji->nc", rho, head.classes.weight.view(-1, dim, dim)) + head.classes.bias
+        for task, head in block.heads
+    }
+
+
+def two_slit(block, batch, slit):
+    paths = [(block.amplitudes[name]() * batch.present[name][:, None], slit(own, batch)) for name, own in block.slits]
+    return {
+        task: (
+            1e-8
+            + sum(
+                (a * b.conj()).real * (p[task].softmax(1) * q[task].softmax(1)).sqrt()
+                for a, p in paths
+                for b, q in paths
+            )
+        ).log()
+        for task in paths[0][1]
+    }
+
+
+def qin(network, batch):
+    return interactive(network.body, batch)
+
+
+def qmn(network, batch):
+    return two_slit(network.body, batch, interactive)
+
+
+def qmsa(network, batch):
+    return two_slit(network.body, batch, observed)

@@ -1,0 +1,117 @@
+import json
+
+import datasets
+import openpyxl
+import pytest
+
+from data_modules import Custom
+from qmtl.data import schema, tables
+from qmtl.data.tables import read_table
+from qmtl.errors import UserError
+from tests.made_up import write_table
+
+ROWS = [["text", "mood"], ["café, “he” said; so", "up"], ["NA", "down"], ["None", ""], ['two\nlines "quoted"', "up"]]
+
+
+def read(path):
+    return [[row.text("text"), row.text("mood")] for row in read_table(path, ["text", "mood"])]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(("delimiter", "ending"), [(",", "\n"), (";", "\r\n"), ("\t", "\r\n"), ("|", "\r\n")])
+def test_separators_encodings_and_line_ends(tmp_path, encoding, delimiter, ending):
+    path = write_table(tmp_path / "t.csv", ROWS, delimiter=delimiter, lineterminator=ending)
+    path.write_bytes(path.read_bytes().decode().encode(encoding))
+    assert read(path) == ROWS[1:]
+
+
+def test_titles_header_case_blank_rows_and_trailing_separators(tmp_path):
+    rows = [["sep=,"], ["My export", ""], [], [" Text", "MOOD ", ""], *ROWS[1:3], ["", ""], [], *ROWS[3:]]
+    assert read(write_table(tmp_path / "t.csv", rows)) == ROWS[1:]
+
+
+def test_other_formats(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes"])
+    sheet = book.create_sheet()
+    for row in [["A title"], [], *ROWS]:
+        sheet.append(row)
+    book.save(tmp_path / "t.xlsx")
+    records = [{"Text": text, "mood": mood or None} for text, mood in ROWS[1:]]
+    (tmp_path / "t.jsonl").write_text("\n\n".join(map(json.dumps, records)))
+    (tmp_path / "t.json").write_text(json.dumps(records, indent=1))
+    dataset = datasets.Dataset.from_list(records).cast_column("mood", datasets.ClassLabel(names=["up", "down"]))
+    dataset.to_parquet(tmp_path / "t.parquet")
+    dataset.save_to_disk(tmp_path / "saved")
+    for name in ("t.xlsx", "t.jsonl", "t.json", "t.parquet", "saved"):
+        assert read(tmp_path / name) == ROWS[1:], name
+
+
+def test_a_table_of_one_column_keeps_its_commas(tmp_path):
+    (tmp_path / "t.csv").write_text('text\nwell, well; well\n"a, b"\n')
+    assert [row.text("text") for row in read_table(tmp_path / "t.csv", any_of=["text"])] == ["well, well; well", "a, b"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("t.csv", "text,mood\nfine,up\nwell, well,up\n", "t.csv, row 3: more cells"),
+        ("t.csv", 'text,mood\n"open,up\nnext,down\n', "t.csv, row 2: a quote"),
+        ("t.csv", "text,feeling\na,up\n", r"no column named mood \(found text, feeling\)"),
+        ("t.csv", "text,mood,Mood\na,up,down\n", "mood appears twice"),
+        ("t.csv", "", "empty"),
+        ("t.csv", f"text,mood\n{'a' * (tables.MAX_CELL + 1)},up\n", "row 2: a cell is over"),
+        ("t.jsonl", '{"text": "a", "mood": "up"}\n{"text": ', "t.jsonl, row 2: not valid JSON"),
+        ("t.jsonl", '{"text": ' + "[" * 100_000, "row 1: not valid JSON"),
+        ("t.jsonl", '{"text": ["a"], "mood": "up"}', "row 1: text holds a list"),
+        ("t.xlsx", "text,mood", "not an .xlsx"),
+        ("t.parquet", "text,mood", "neither a Parquet"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_bad_input_is_named(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(UserError, match=message):
+        read(tmp_path / name)
+
+
+def test_custom_labels_columns_and_paths(tmp_path):
+    rows = [
+        ["Line", "chat", "image", "Mood", "stars"],
+        ["a", 1, "pics\\a.png", "Very Good", "1.0"],
+        ["b", 2, "", " very_good", "-1"],
+        ["c", 1, "", "bad", ""],
+        ["d", "", "", "Very Good", 1],
+    ]
+    path = str(write_table(tmp_path / "t.csv", rows))
+    data = Custom(path, path, columns={"text": "Line", "conversation": "chat"}, tasks=["Mood", "stars"])
+    assert [task.classes for task in data.tasks] == [("bad", "Very Good"), ("-1", "1")]
+    train = data.split("train")
+    assert [turn.text for turn in train.turns] == ["a", "c", "b", "d"]
+    assert train.lengths.tolist() == [2, 1, 1]
+    assert train.labels.tolist() == [[1, 1], [0, -100], [1, 0], [1, 1]]
+    assert train.turns[0].vision == str(tmp_path / "pics" / "a.png")
+    assert data.table("train")["mood"][1] == "bad"
+
+
+def test_a_label_never_seen_in_training_is_named_with_its_row(tmp_path):
+    val = write_table(tmp_path / "val.csv", [ROWS[0], ["a", "up"], ["b", "sideways"]])
+    data = Custom(str(write_table(tmp_path / "t.csv", ROWS)), str(val), tasks=["mood"])
+    with pytest.raises(UserError, match=r"val\.csv, row 3: the mood label 'sideways'"):
+        data.split("val")
+
+
+def test_carved_splits_keep_conversations_and_their_repeats_whole(tmp_path):
+    rows = [[f"text {number % 30} {turn}", number, "ab"[turn]] for number in range(60) for turn in range(2)]
+    data = Custom(str(write_table(tmp_path / "t.csv", [["text", "conversation", "mood"], *rows])), tasks=["mood"])
+    splits = [data.split(name) for name in schema.SPLITS]
+    assert sum(len(split.turns) for split in splits) == 120
+    assert all((split.lengths == 2).all() for split in splits)
+    assert sum(len({turn.text for turn in split.turns}) for split in splits) == 60
+
+
+def test_too_long_a_conversation_is_refused(tmp_path):
+    rows = [["text", "conversation", "mood"], *(["a", 1, "ab"[turn % 2]] for turn in range(schema.MAX_TURNS + 1))]
+    path = str(write_table(tmp_path / "t.csv", rows))
+    with pytest.raises(UserError, match="over the limit of 20,000 turns"):
+        Custom(path, path, tasks=["mood"]).split("train")
