@@ -3,7 +3,6 @@
 import atexit
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 import time

@@ -70,7 +70,7 @@ class Custom(ConversationData):
             spellings = {class_key(label): label for label, _ in reversed(counts.most_common())}
             if not 2 <= len(spellings) <= MAX_CLASSES:
                 raise UserError(
-                    f"{self.paths['train']}: {name} has {len(spellings)} distinct labels; a task needs 2 to {MAX_CLASSES}"
+                    f"{self.paths['train']}: {name} has {len(spellings)} labels; a task needs 2 to {MAX_CLASSES}"
                 )
             tasks.append(Task(name, tuple(label for _, label in sorted(spellings.items()))))
         return tasks

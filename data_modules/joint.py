@@ -66,7 +66,7 @@ class Joint(ConversationData):
             own = data.read(split) if split != "test" or data.has_test else []
             own = self._without_overlap(name, own) if split == "train" else own
             tasks = {task.name for task in data.tasks}
-            absent = {
+            absent: dict[str, Any] = {
                 modality: None
                 for modality in ("audio", "vision")
                 if modality not in (data.wanted_modalities or [modality])
@@ -74,7 +74,7 @@ class Joint(ConversationData):
             for turns in own:
                 conversations.append(
                     [turn._replace(source=name, labels=_only(turn.labels, tasks), **absent) for turn in turns]
-                )  # type: ignore[arg-type]
+                )
             self.notes += data.notes
             data.notes.clear()
         return conversations

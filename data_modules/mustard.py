@@ -1,4 +1,4 @@
-"""MUStARD (Castro et al. 2019): sarcasm in sitcom clips, with the sentiment and emotion labels of Chauhan et al. 2020."""
+"""MUStARD (Castro et al. 2019): sarcasm in sitcom clips, with labels added by Chauhan et al. 2020."""
 
 import pickle
 import re
@@ -34,7 +34,8 @@ EMOTIONS = dict(
 )
 _DOWNLOADABLE = "Leave out --data.root, and it is downloaded."
 _EXTRA_LABELS = (
-    "MUStARD's sentiment and emotion labels are published apart, with Chauhan et al. 2020 (aclanthology.org/2020.acl-main.401). "
+    "MUStARD's sentiment and emotion labels are published apart, with Chauhan et al. 2020 "
+    "(aclanthology.org/2020.acl-main.401). "
     "Put their table under --data.root as mustard-dataset.csv or .xlsx, or name it with --data.label_file"
 )
 
@@ -52,7 +53,7 @@ class MUStARD(ConversationData):
     """
 
     name = "mustard"
-    terms = "MUStARD (Castro et al. 2019) is published under the MIT licence; sentiment and emotion labels by Chauhan et al. 2020."
+    terms = "MUStARD (Castro et al. 2019) is under the MIT licence; further labels are by Chauhan et al. 2020."
     default_tasks = ("sentiment", "sarcasm", "emotion")
     folds = 5
 

@@ -69,7 +69,10 @@ class Contextual:
 
     @property
     def amplitude(self) -> tuple[float, float]:
-        """(x, y) of sqrt(p1) +- exp(u theta) sqrt(p2) = x + u y, with P = x^2 - u^2 y^2. u^2 is -1, or +1 if hyperbolic."""
+        """(x, y) of sqrt(p1) +- exp(u theta) sqrt(p2) = x + u y.
+
+        P = x^2 - u^2 y^2, where u^2 is -1, or +1 if the interference is hyperbolic.
+        """
         first, second = map(math.sqrt, self.paths)
         turn = math.copysign(math.sinh(self.angle), self.interference) if self.hyperbolic else math.sin(self.angle)
         return first + self.interference * second, turn * second
@@ -92,7 +95,9 @@ def dynamical(mu: float, gamma: float, time: float = math.pi / 2) -> np.ndarray:
 
 
 class BayesianNetwork:
-    """A quantum-like Bayesian network: P(X | e) is proportional to |sum_y exp(i theta_y) prod_x sqrt(P(x | parents))|^2.
+    """A quantum-like Bayesian network.
+
+    P(X | e) is proportional to |sum_y exp(i theta_y) prod_x sqrt(P(x | parents))|^2.
 
     `nodes` maps each variable to its parents and its table, indexed by the parents' values and then its own.
 

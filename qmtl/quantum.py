@@ -164,7 +164,7 @@ def entropy_gain(outcomes: Tensor, transitions: Tensor) -> Tensor:
 
 
 def pairwise_gains(outcomes: Tensor, bases: Tensor) -> Tensor:
-    """I(A -> B) at [..., A, B], from every measurement's outcome probabilities (..., count, d) and basis (count, d, d)."""
+    """I(A -> B) at [..., A, B], from each measurement's outcomes (..., count, d) and basis (count, d, d)."""
     return entropy_gain(outcomes.unsqueeze(-2), transition(bases[:, None], bases[None]))
 
 

@@ -22,7 +22,7 @@ from qmtl.study.runner import Arm, Study
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "qmtl study",
-        description="Compare recipes over seeds and folds, beside baselines. Any other option is `qmtl fit`'s, for every run.",
+        description="Compare recipes over seeds and folds, beside baselines. Other options are `qmtl fit`'s.",
         allow_abbrev=False,
     )
     parser.add_argument("--out", help="the study's folder; the same command resumes it")

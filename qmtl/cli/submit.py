@@ -144,9 +144,7 @@ def _checked(command: list[str], nodes: int, tasks: int) -> tuple[list[str], Pat
     """The command with its folder made explicit, that folder, and a study's array indices."""
     name, arguments = command[0], command[1:]
     if name in ("study", "predict") and nodes * tasks > 1:
-        raise UserError(
-            f"{name} runs as one task{' for each run' if name == 'study' else ''}: leave out --nodes, and ask for one GPU"
-        )
+        raise UserError(f"each job of `{name}` is one task: leave out --nodes, and ask for one GPU at most")
     if name == "predict":
         from qmtl.cli.predict import check_predict
 

@@ -13,7 +13,7 @@ _NOT_LETTERS = re.compile(r"[\W_]+")
 
 
 def utterance_hash(text: str) -> int:
-    """A hash of the letters and digits alone, since transcripts differ in case and punctuation. 0 for a stock phrase."""
+    """A hash of the letters and digits, since transcripts differ in case and punctuation. 0 for a stock phrase."""
     if len(text.split(maxsplit=MIN_WORDS)) < MIN_WORDS:
         return 0
     return xxhash.xxh3_64_intdigest(_NOT_LETTERS.sub("", text.casefold()).encode())

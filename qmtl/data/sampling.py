@@ -63,7 +63,7 @@ class TrainingBatches:
 
 
 class EvaluationBatches:
-    """One rank's batches of a whole split. Ranks take whole batches, so the arithmetic is the same at any world size."""
+    """One rank's batches of a split. Ranks take whole batches, so the arithmetic is the same at any world size."""
 
     def __init__(self, split: Split, rank: int = 0, world_size: int = 1) -> None:
         chunks = split.chunks()

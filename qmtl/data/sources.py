@@ -80,7 +80,8 @@ def download(url: str, sha256: str, target: Path) -> None:
             content = response.read()
     except OSError as error:
         raise UserError(
-            f"cannot download {url}: {error}. Run `qmtl prepare --download-only` where there is a network, or pass --data.root"
+            f"cannot download {url}: {error}. "
+            "Run `qmtl prepare --download-only` where there is a network, or pass --data.root"
         ) from error
     if hashlib.sha256(content).hexdigest() != sha256:
         raise UserError(f"{url} does not have the expected SHA-256, so it was not saved")

@@ -56,7 +56,7 @@ class Split:
         self.turns: list[Turn] = list(chain.from_iterable(conversations))
         self.lengths = np.fromiter(map(len, conversations), np.int64)
         if self.lengths.max(initial=0) > MAX_TURNS:
-            first = conversations[self.lengths.argmax()][0]
+            first = conversations[int(self.lengths.argmax())][0]
             raise UserError(
                 f"the conversation that starts with turn {first.id} is over the limit of {MAX_TURNS:,} turns"
             )

@@ -47,7 +47,7 @@ class FeatureCache:
 
     def missing(self, items: Sequence[str], keys: np.ndarray) -> dict[int, str]:
         """The distinct items that are not cached yet."""
-        return {int(keys[index]): items[index] for index in np.flatnonzero(~self._holds(keys))}
+        return {int(keys[index]): items[index] for index in np.flatnonzero(~self._holds(keys)).tolist()}
 
     def fill(self, missing: dict[int, str]) -> None:
         """Extract these items, or wait for the process that is extracting them."""

@@ -39,7 +39,8 @@ class SplitEncoder:
             }
             if missing:
                 console.say(
-                    f"Extracting {stream} from {len(missing):,} new items: {_size(extractor, missing)} in {cache.folder}"
+                    f"Extracting {stream} from {len(missing):,} new items: "
+                    f"{_size(extractor, missing)} in {cache.folder}"
                 )
                 cache.fill(missing)
                 vars(extractor).pop("model", None)  # training needs the memory

@@ -47,5 +47,5 @@ def _file_hash(path: str) -> int:
     with suppress(OSError, ValueError):
         if Path(path).is_file():
             with Path(path).open("rb") as file:
-                return int(hashlib.file_digest(file, xxhash.xxh3_64).hexdigest(), 16)  # type: ignore[arg-type]
+                return int(hashlib.file_digest(file, xxhash.xxh3_64).hexdigest(), 16)
     return 0

@@ -194,7 +194,7 @@ class TunedText(nn.Module):
 
     @torch.no_grad()
     def merge(self, weights: Mapping[str, Tensor]) -> None:
-        """Take on trained weights for inference. LoRA's are folded in, so that they cost nothing, nor does peft's import."""
+        """Take on trained weights for inference. LoRA's are folded in, which saves their cost and peft's import."""
         for name, weight in weights.items():
             if name.endswith(".lora_A.default.weight"):
                 layer = self.get_submodule(name.removesuffix(".lora_A.default.weight"))
@@ -207,7 +207,8 @@ class TunedText(nn.Module):
     @torch.no_grad()
     def _check_causal(self) -> None:
         refusal = UserError(
-            f"the encoder {self.name!r} ({self.encoder.config.model_type}) cannot be tuned: it does not honour a block-causal mask"
+            f"the encoder {self.name!r} ({self.encoder.config.model_type}) cannot be tuned: "
+            "it does not honour a block-causal mask"
         )
         self.eval()
         try:

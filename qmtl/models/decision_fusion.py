@@ -25,12 +25,12 @@ class Qubit(nn.Module):
         self.register_buffer("axes", torch.tensor([[0.0, 0.0, 1.0]] * modalities))
 
     def fit(self, votes: np.ndarray, present: np.ndarray, labels: np.ndarray) -> None:
-        """Choose the angles that best give each classifier's positive rate and correlations. Votes and labels are +-1."""
+        """Fit the angles to the classifiers' positive rates and correlations. Votes and labels are +-1."""
         from scipy.optimize import least_squares
 
         prior = np.array([np.sqrt(1 - labels.mean() ** 2), 0, labels.mean()])
         signed, usable = np.c_[votes * present, labels, np.ones(len(labels))], np.c_[present, np.ones((len(labels), 2))]
-        # Agreement with each other, with the label and with "yes" are the axes' overlaps with each other, z and the prior.
+        # Mean agreement is an overlap of axes: with each other, with z for the label, with the prior for "yes".
         observed = (signed.T @ signed / (usable.T @ usable).clip(min=1))[:-2]
 
         def axes(angles: np.ndarray) -> np.ndarray:
@@ -83,10 +83,12 @@ class DecisionFusion(Network):
 
     @torch.no_grad()
     def refit(self, batches: Callable[[], Iterable[Batch]]) -> None:
-        seen = [(*self._classify(batch)[1:], batch.labels) for batch in batches()]
-        present, labels = (torch.cat([item[index] for item in seen]).cpu().numpy() for index in (1, 2))
+        seen = [(self._classify(batch), batch.labels) for batch in batches()]
+        present = torch.cat([has for (_, _, has), _ in seen]).cpu().numpy()
+        labels = torch.cat([labels for _, labels in seen]).cpu().numpy()
         for column, (task, qubit) in enumerate(self.qubits):
-            votes, rows = torch.cat([item[0][task] for item in seen]).cpu().numpy() > 0.5, labels[:, column] != NO_LABEL
+            votes = torch.cat([chances[task] for (_, chances, _), _ in seen]).cpu().numpy() > 0.5
+            rows = labels[:, column] != NO_LABEL
             qubit.fit(2.0 * votes[rows] - 1, present[rows], 2.0 * labels[rows, column] - 1)
 
     def _classify(self, batch: Batch) -> tuple[list[tuple[dict[str, Tensor], Tensor]], dict[str, Tensor], Tensor]:

@@ -55,7 +55,7 @@ class Model(nn.Module):
         elif encoders.text.words and "text" in widths:
             frozen["words"] = widths["text"]
         self.scalings = Named({name: Scaling(width) for name, width in frozen.items()})
-        self.network = built(network, self.widths, self.tasks)
+        self.network = built(network, self.widths, self.tasks, uncentred=widths.keys() - frozen.keys())
         self.temperatures = dict.fromkeys((task.name for task in tasks), 1.0)
 
     def fit_scalings(self, train: Split) -> None:

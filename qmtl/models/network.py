@@ -1,6 +1,6 @@
 """What every network is: settings first, then layers once the data's shape is known."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any, ClassVar
@@ -48,6 +48,7 @@ class Network(nn.Module):
 
     def __post_init__(self) -> None:
         nn.Module.__init__(self)
+        self.uncentred: Collection[str] = ()  # the modalities that come from a tuned encoder, unstandardised
         for setting in fields(self):
             value, least = getattr(self, setting.name), setting.metadata.get("least", 1)
             if type(value) is int and setting.type in (int, "int") and not least <= value <= MAX_SIZE:
@@ -68,7 +69,8 @@ class Network(nn.Module):
         """Raise UserError if the network cannot apply to this data. It is called before anything is extracted."""
         if len(modalities) < self.least_modalities:
             raise UserError(
-                f"{type(self).__name__} fuses {self.least_modalities} or more modalities, and this data has only {', '.join(modalities)}"
+                f"{type(self).__name__} fuses {self.least_modalities} or more modalities, "
+                f"and this data has only {', '.join(modalities)}"
             )
 
     def idle_settings(self, modalities: Sequence[str], longest: int) -> set[str]:
@@ -86,11 +88,14 @@ class Network(nn.Module):
         raise NotImplementedError
 
 
-def built(settings: Network, widths: Mapping[str, int], tasks: Sequence[Task]) -> "Network | SingleTasks":
+def built(
+    settings: Network, widths: Mapping[str, int], tasks: Sequence[Task], uncentred: Collection[str] = ()
+) -> "Network | SingleTasks":
     """A new network with these settings, and its layers."""
     network = type(settings)(**settings.settings())
     if settings.single_task and len(tasks) > 1:
-        return SingleTasks({task.name: built(settings, widths, [task]) for task in tasks})
+        return SingleTasks({task.name: built(settings, widths, [task], uncentred) for task in tasks})
+    network.uncentred = uncentred
     network.build(widths, tasks)
     return network
 

@@ -95,7 +95,7 @@ class QPM(Contextual):
         interference: Whether modalities are superposed. Without it, they are mixed.
         shared_basis: Measure all tasks in one basis, which makes them compatible.
         reference: The starting amplitude of the embedding's bias. Measurements cannot tell psi from -psi, so features
-            become readable by interfering with this constant wave.
+            become readable by interfering with this constant wave. A tuned encoder's mean feature is its own.
     """
 
     phase: bool = True
@@ -110,7 +110,9 @@ class QPM(Contextual):
         self.drop = Dropout(self.dropout)
         self.channels = Named(
             {
-                name: Channel(width, self.state_dim, self.context_dim, self.phase, self.reference)
+                name: Channel(
+                    width, self.state_dim, self.context_dim, self.phase, self.reference * (name not in self.uncentred)
+                )
                 for name, width in widths.items()
             }
         )

@@ -75,7 +75,8 @@ class SavedModel:
             kind = Network.registry.get(config["network"]["class_path"])
             if kind is None:
                 raise UserError(
-                    f"{folder / CONFIG} names the network {config['network']['class_path']!r}, which is not one of qmtl's. "
+                    f"{folder / CONFIG} names the network {config['network']['class_path']!r}, "
+                    "which is not one of qmtl's. "
                     "A model never imports code: if that class is yours, import its module first"
                 )
             if config.pop("sha256") != _checksum(config, weights):
@@ -106,9 +107,13 @@ def locate(model: str | Path) -> Path:
             return folder
     if path.exists():
         raise UserError(
-            f"{path} is not a model folder, with {CONFIG} and {WEIGHTS}. Pickles (.ckpt, .pt, .bin) are never loaded as models"
+            f"{path} is not a model folder, with {CONFIG} and {WEIGHTS}. "
+            "Pickles (.ckpt, .pt, .bin) are never loaded as models"
         )
-    unknown = f"no model {str(model)!r}: it is not a folder, a released model ({', '.join(files.released())}) or a Hugging Face repository"
+    unknown = (
+        f"no model {str(model)!r}: it is not a folder, a released model ({', '.join(files.released())}) "
+        "or a Hugging Face repository"
+    )
     if str(model).count("/") != 1 or path.parent.exists():
         raise UserError(unknown)
     import huggingface_hub

@@ -36,7 +36,8 @@ Probabilities are calibrated on validation data.
 
 ## Data
 
-Trained on {markdown_text(", then ".join(dict.fromkeys(model.about["data"])))}. {markdown_text(" ".join(model.about["terms"]))}
+Trained on {markdown_text(", then ".join(dict.fromkeys(model.about["data"])))}.
+{markdown_text(" ".join(model.about["terms"]))}
 
 ## Scores
 

@@ -1,4 +1,4 @@
-"""Simple models, fitted to the same splits and scored by the same code. Their one setting is chosen on validation."""
+"""Simple models, fitted to the same splits and scored by the same code. Settings are chosen on validation."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -93,8 +93,8 @@ def _candidates(name: str, inputs: Any, labels: np.ndarray, task: Task) -> Seque
     prior = (np.bincount(labels, minlength=classes) + 0.5) / (len(labels) + classes / 2)
     if len(set(labels.tolist())) < 2:
         return [lambda rows: np.log(prior)[None].repeat(rows.shape[0], 0)]
-    # Macro F1 rewards rare classes, so a baseline may discount the prior, as the networks' class weights do.
-    discounts = (0, 0.5, 1) if task.score == "f1_macro" and name != "majority" else (0,)
+    # F1 rewards rare classes, so a baseline may discount the prior, as the networks' class weights do.
+    discounts = (0,) if name == "majority" else (0, 0.25, 0.5, 1)
     fitted = (
         [_counts(inputs, labels, prior)]
         if name in ("majority", "speaker", "lexicon")
@@ -104,7 +104,7 @@ def _candidates(name: str, inputs: Any, labels: np.ndarray, task: Task) -> Seque
         lambda rows, model=model, discount=discount: model(rows) - discount * np.log(prior)
         for model in fitted
         for discount in discounts
-    ]  # type: ignore[misc]
+    ]
 
 
 def _counts(groups: np.ndarray, labels: np.ndarray, prior: np.ndarray) -> Candidate:

@@ -40,12 +40,13 @@ class Results:
         data = [study.data(study.arms[0], fold) for fold in study.folds]
         left_out = sum(int(one.split(study.split).left_out.max()) for one in data)
         overlap = (
-            f" {left_out:,} items that the starting model trained on are left out, so this is not the official benchmark."
+            f" {left_out:,} items that the starting model trained on are left out: this is not the official benchmark."
             if left_out
             else ""
         )
         return (
-            f"Scores on {data[0].name}'s {study.split} split, from {', '.join(data[0].modalities)}: mean ± standard deviation "
+            f"Scores on {data[0].name}'s {study.split} split, from {', '.join(data[0].modalities)}: "
+            "mean ± standard deviation "
             f"over {len(study.seeds)} seed{'s' * (len(study.seeds) > 1)}{folds}. The 95% intervals {spread}.{overlap}"
         )
 

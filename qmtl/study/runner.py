@@ -1,4 +1,4 @@
-"""Running a study: arms x folds x seeds, with settings chosen on validation data. Any number of processes may share it."""
+"""Running a study: arms x folds x seeds, with settings chosen on validation data. Processes may share it."""
 
 import json
 import os
@@ -109,7 +109,7 @@ class Study:
         return all(RunFolder(self.folder(*run)).metrics() for run in self.runs)
 
     def chosen(self, arm: Arm, fold: Fold) -> list[str]:
-        """The grid's best point on validation data. Each fold chooses its own: one's validation items are another's test."""
+        """The grid's best point. Each fold chooses its own: one's validation items are another's test items."""
         if len(self.points) == 1:
             return self.points[0]
         flags = ["--test=false", "--report=false", f"--seed_everything={self.seeds[0]}"]

@@ -55,8 +55,8 @@ def agreed_signal(device: torch.device) -> int:
 
 
 class StopDuringEvaluation(pl.Callback):
-    def on_validation_batch_start(self, trainer: pl.Trainer, module: pl.LightningModule, *_: Any, **__: Any) -> None:
-        if number := agreed_signal(module.device):
+    def on_validation_batch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any, **__: Any) -> None:
+        if number := agreed_signal(pl_module.device):
             raise interrupts.Interrupted(number)
 
     on_test_batch_start = on_validation_batch_start
@@ -84,7 +84,7 @@ class Checkpoints(pl.Callback):
         self.history.rows = state["history"]
         module.data.resumed_at = state["epoch"], state["epoch_step"]
         # Lightning's own loop state would replay the epoch's first batches, and could skip a validation.
-        epochs = trainer.fit_loop.epoch_progress.current
+        epochs: Any = trainer.fit_loop.epoch_progress.current
         epochs.processed = epochs.completed = state["epoch"]
         trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = state["step"]
         console.say(f"Resuming at step {state['step']:,}, in epoch {state['epoch'] + 1}")

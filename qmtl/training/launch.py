@@ -74,8 +74,9 @@ def make_trainer(options: Mapping[str, Any], folder: Path, callbacks: list[pl.Ca
     # Looking for unused parameters also stops DDP from regrouping its buckets after the first step, which would
     # change the order of the sums, and so the last bits, of a resumed run.
     options["strategy"] = DDPStrategy(find_unused_parameters=True, broadcast_buffers=False) if several else "auto"
+    options |= {"callbacks": [*callbacks, *(options["callbacks"] or [])], "enable_progress_bar": False}
     return pl.Trainer(
-        **options | {"callbacks": [*callbacks, *(options["callbacks"] or [])], "enable_progress_bar": False},
+        **options,
         plugins=[environment],
         default_root_dir=folder,
         logger=False,

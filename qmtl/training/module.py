@@ -143,7 +143,8 @@ class MultitaskModule(pl.LightningModule):
         reseed(self.device, self.data.seed, self.global_step, self.global_rank, part)
         if part == 0:
             last = batch_idx + trainer.accumulate_grad_batches == trainer.num_training_batches
-            if last or (trainer.log_every_n_steps and (self.global_step + 1) % trainer.log_every_n_steps == 0):
+            every: int = trainer.log_every_n_steps  # type: ignore[attr-defined]
+            if last or (every and (self.global_step + 1) % every == 0):
                 self._step_diagnostics, self._step_loss = self._diagnostics(), 0.0
             if self.schedule == "linear":
                 limits = [(trainer.max_epochs or 0) * self.data.epoch_steps, trainer.max_steps]

@@ -84,7 +84,7 @@ class RunFolder:
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Settings under the names of their flags."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         if isinstance(value, Mapping) and value:
             flat |= flatten(value, prefix if key == "init_args" else f"{prefix}{key}.")

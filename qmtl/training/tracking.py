@@ -45,9 +45,9 @@ def tracked(settings: Wandb, folder: Path, run_id: str, config: dict[str, Any]) 
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
-    def start(mode: str, **options: Any) -> Any:
+    def start(mode: Literal["online", "offline"], **options: Any) -> Any:
         options |= {"console": "off", "quiet": True, "silent": mode == "offline"}
-        identity = {
+        identity: dict[str, Any] = {
             "project": settings.project,
             "entity": settings.entity,
             "group": settings.group,

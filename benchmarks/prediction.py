@@ -1,0 +1,48 @@
+"""meld-base, against transformers with the same encoder, precision and context."""
+
+import os
+
+import transformers
+
+import qmtl
+from benchmarks.common import best_of, command, data_root, report, seconds
+from benchmarks.tuning import with_context
+from data_modules import MELD
+from qmtl.encoders import hub
+
+TEXT = "I can't believe we won!"
+BARE = """
+import sys, torch, transformers
+tokenizer, model = (kind.from_pretrained(sys.argv[1]) for kind in (transformers.AutoTokenizer, transformers.AutoModel))
+with torch.inference_mode():
+    model(**tokenizer(sys.argv[2], return_tensors="pt"))
+"""
+
+
+def main():
+    predictor = qmtl.load("meld-base")
+    encoder = predictor.model.encoders.text
+    times = best_of(
+        3,
+        lambda: command("predict", "meld-base", "--text", TEXT),
+        lambda: command(hub.locate(encoder), TEXT, program=("-c", BARE)),
+    )
+    report("qmtl predict --text, start to exit", *times, "bare transformers")
+
+    everything = MELD(data_root("meld")).read("test")
+    dialogues = everything[:: len(everything) // int(os.environ.get("QMTL_BENCH_DIALOGUES", 48))]
+    tokenizer = hub.load("AutoTokenizer", encoder, truncation_side="left")
+    model = hub.load("AutoModelForSequenceClassification", encoder)
+    pipeline = transformers.pipeline("text-classification", model, tokenizer=tokenizer, batch_size=16, truncation=True)
+    for name, conversations in (
+        ("dialogues", dialogues),
+        ("single turns", [[turn] for turns in dialogues for turn in turns]),
+    ):
+        rows = [
+            {"conversation": number, "speaker": turn.speaker, "text": turn.text}
+            for number, turns in enumerate(conversations)
+            for turn in turns
+        ]
+        texts = sorted(with_context(conversations, tokenizer), key=len)
+        times = seconds(lambda rows=rows: predictor.predict(rows)), seconds(lambda texts=texts: pipeline(texts))
+        report(f"predict on {len(conversations)} {name}, {len(rows)} turns", *times, "pipeline, batched by length")
