@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qmtl.data.holdout import hold_out
-from qmtl.data.module import ConversationData
 from qmtl.data.rows import Columns
 from qmtl.data.schema import Conversation, SplitName, Task, class_key, clean, labels
 from qmtl.data.tables import read_table
+from qmtl.datamodule import ConversationData
 from qmtl.encoders.hashing import file_hashes
 from qmtl.errors import UserError
 

@@ -6,9 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from qmtl.data.module import ConversationData
 from qmtl.data.overlap import utterance_hash
 from qmtl.data.schema import Conversation, SplitName, Task, class_key
+from qmtl.datamodule import ConversationData
 from qmtl.errors import UserError
 
 

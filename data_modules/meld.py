@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import Any
 
 from qmtl.data import sources
-from qmtl.data.module import ConversationData
 from qmtl.data.schema import Conversation, SplitName, Task, Turn, clean, labels
 from qmtl.data.tables import read_table
+from qmtl.datamodule import ConversationData
 
 SOURCE = "https://raw.githubusercontent.com/declare-lab/MELD/2d2011b409d3ca2d7e94460cd007d434b1d0a102/data/MELD"
 SHA256 = {

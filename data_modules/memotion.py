@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from qmtl.data import sources
 from qmtl.data.holdout import hold_out
-from qmtl.data.module import ConversationData
 from qmtl.data.schema import Conversation, SplitName, Task, Turn, clean, fold, labels
 from qmtl.data.tables import Row, read_table
+from qmtl.datamodule import ConversationData
 from qmtl.encoders.hashing import file_hashes
 from qmtl.errors import UserError
 
@@ -112,7 +112,8 @@ class Memotion(ConversationData):
         return memes
 
     def _meme(self, row: Row, text: str, sentiment: str | None, grades: dict[str, Any], *, test: bool) -> Turn:
-        name = row.text("image_name")
+        if not (name := row.text("image_name")):
+            raise row.error("image_name is empty")
         copies = sorted(self.tree.all(name), key=lambda path: ("2000_data" in path) != test)
         image = copies[0] if copies else f"{self.root}/images/{Path(name).name}" if self._has_images else None
         any_grade = {

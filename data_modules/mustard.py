@@ -11,10 +11,10 @@ import numpy as np
 
 from qmtl.data import sources
 from qmtl.data.holdout import hold_out
-from qmtl.data.module import ConversationData
 from qmtl.data.overlap import utterance_hash
 from qmtl.data.schema import Conversation, SplitName, Task, Turn, clean, labels
 from qmtl.data.tables import Row, read_json, read_table
+from qmtl.datamodule import ConversationData
 from qmtl.errors import UserError
 
 SOURCE = "https://raw.githubusercontent.com/soujanyaporia/MUStARD/b34b5134beeec42a36cdac79330637de9cc9894e/data"
@@ -108,8 +108,12 @@ class MUStARD(ConversationData):
         path = self.tree.require("sarcasm_data.json", _DOWNLOADABLE)
         items, extra = read_json(path), self._extra_labels()
         try:
+            if self._label_path and (unlabelled := [key for key in items if key not in extra]):
+                raise UserError(f"{self._label_path} has no row for {len(unlabelled)} items, such as {unlabelled[0]}")
             conversations = [self._conversation(key, item, extra.get(key, {})) for key, item in items.items()]
             tested = {index for index, item in enumerate(items.values()) if item["show"].upper() == "FRIENDS"}
+        except UserError:
+            raise
         except (KeyError, TypeError, AttributeError, ValueError) as error:
             raise UserError(f"{path} is not laid out as MUStARD's file is: {error!r}") from error
         if not self.by_speaker:
@@ -120,7 +124,9 @@ class MUStARD(ConversationData):
 
     def _conversation(self, key: str, item: Mapping[str, Any], extra: Mapping[str, str | None]) -> Conversation:
         said = zip(item["context"], item["context_speakers"], strict=True)
-        context = [Turn(f"{key}_context{index}", clean(text), speaker) for index, (text, speaker) in enumerate(said)]
+        context = [
+            Turn(f"{key}_context{index}", clean(text), clean(speaker)) for index, (text, speaker) in enumerate(said)
+        ]
         if context:  # one clip covers the whole context, and goes with its last turn
             named = self.tree.all(f"{key}_c.mp4") + [path for path in self.tree.all(f"{key}.mp4") if _in_context(path)]
             context[-1] = context[-1]._replace(audio=next(iter(named), None), vision=next(iter(named), None))
@@ -128,7 +134,7 @@ class MUStARD(ConversationData):
         if clip is None and self._has_clips:
             clip = f"{self.tree.roots[-1]}/utterances_final/{key}.mp4"  # so that it is counted as missing
         known = labels(sarcasm=SARCASM[item["sarcasm"]], **extra)
-        return [*context, Turn(key, clean(item["utterance"]), item["speaker"], clip, clip, known)]
+        return [*context, Turn(key, clean(item["utterance"]), clean(item["speaker"]), clip, clip, known)]
 
     @cached_property
     def _has_clips(self) -> bool:

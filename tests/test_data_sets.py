@@ -7,7 +7,7 @@ import pytest
 from data_modules import MELD, Joint, Memotion, MUStARD
 from qmtl.data.schema import SPLITS
 from qmtl.errors import UserError
-from qmtl.training.predictions import class_masks
+from qmtl.scoring.predictions import class_masks
 from tests import made_up
 from tests.conftest import fit, qmtl
 

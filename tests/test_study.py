@@ -6,8 +6,8 @@ import pytest
 
 from qmtl import interrupts
 from qmtl.cli.study import parse_study
-from qmtl.study import baselines
-from qmtl.study.statistics import Samples
+from qmtl.scoring import baselines
+from qmtl.scoring.statistics import Samples
 from tests import made_up
 from tests.conftest import qmtl
 from tests.test_resuming import SignalAt

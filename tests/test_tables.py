@@ -94,6 +94,15 @@ def test_custom_labels_columns_and_paths(tmp_path):
     assert data.table("train")["mood"][1] == "bad"
 
 
+def test_signs_keep_labels_apart():
+    assert len({schema.class_key(label) for label in ("A", "A-", "A+", "1", "-1", "1-")}) == 6
+    assert schema.class_key("Not-Sarcastic") == schema.class_key(" not  sarcastic")
+
+
+def test_a_last_column_may_have_no_name(tmp_path):
+    assert read(write_table(tmp_path / "t.csv", [["text", "mood", ""], ["a", "up", 0]])) == [["a", "up"]]
+
+
 def test_a_label_never_seen_in_training_is_named_with_its_row(tmp_path):
     val = write_table(tmp_path / "val.csv", [ROWS[0], ["a", "up"], ["b", "sideways"]])
     data = Custom(str(write_table(tmp_path / "t.csv", ROWS)), str(val), tasks=["mood"])

@@ -14,8 +14,8 @@ from qmtl import files
 from qmtl.cli.recipes import shipped_recipes
 from qmtl.cli.training import parse_job
 from qmtl.data.sampling import share_out
+from qmtl.scoring.predictions import Predictions
 from qmtl.training.module import MultitaskModule
-from qmtl.training.predictions import Predictions
 from tests import made_up
 from tests.conftest import fit, qmtl, start
 

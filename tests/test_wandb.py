@@ -3,8 +3,11 @@
 import json
 import struct
 
+import yaml
 from wandb.proto.wandb_internal_pb2 import Record
 
+from qmtl import files
+from tests import made_up
 from tests.conftest import fit
 from tests.test_resuming import interrupt
 from tests.test_training import history
@@ -72,3 +75,12 @@ def test_with_a_key_but_no_network_it_logs_offline(planted, tmp_path, monkeypatc
 
 def test_it_is_off_unless_a_project_is_named(demo_run):
     assert not (demo_run / "wandb").exists()
+
+
+def test_the_sweep_passes_flags_that_fit_takes_and_optimises_a_validation_score(tiny, tmp_path):
+    sweep = yaml.safe_load((files.shipped("configs") / "sweep.yaml").read_text())
+    flags = [f"--{name}={space.get('min', space.get('values', [0])[0])}" for name, space in sweep["parameters"].items()]
+    data = ["--config", tiny, "--data.root", made_up.meld(tmp_path / "data"), "--trainer.max_epochs=1"]
+    metrics = fit(tmp_path / "run", *sweep["command"][3:-1], *flags, *data, "--wandb.mode=offline")
+    assert sweep["metric"]["name"] in metrics
+    assert not any(key.startswith("test/") for key in metrics)

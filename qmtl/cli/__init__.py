@@ -1,6 +1,7 @@
 """The command line. Each command imports only what it needs, when it is called."""
 
 import importlib
+import os
 import sys
 import traceback
 from collections.abc import Sequence
@@ -36,6 +37,8 @@ def main(arguments: Sequence[str]) -> int:
     try:
         if name not in COMMANDS:
             raise UserError(f"there is no command {name!r}: choose from {', '.join(COMMANDS)}")
+        for module in os.environ.get("QMTL_IMPORT", "").split():  # so that a user's own networks are known
+            importlib.import_module(module)
         getattr(importlib.import_module(f"qmtl.cli.{COMMANDS[name][0]}"), f"{name}_command")(list(arguments[1:]))
     except SystemExit as stop:
         return stop.code if isinstance(stop.code, int) else 1

@@ -16,7 +16,7 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 
 from qmtl.cli.recipes import read_recipe, take_recipes
-from qmtl.data.module import ConversationData
+from qmtl.datamodule import ConversationData
 from qmtl.encoders import Encoders
 from qmtl.errors import UserError
 from qmtl.models.saved import SavedModel

@@ -13,7 +13,7 @@ from qmtl.errors import UserError
 from qmtl.models import QPM
 from qmtl.report.charts import templates
 from qmtl.report.tables import write_csv
-from qmtl.study import baselines
+from qmtl.scoring import baselines
 from qmtl.study.incompatibility import Verdict, incompatibility_arms, verdict_table
 from qmtl.study.results import Results
 from qmtl.study.runner import Arm, Study

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from qmtl import console
 from qmtl.cli.config import JobParser
-from qmtl.data import summary
+from qmtl.datamodule import summary
 from qmtl.errors import UserError
 from qmtl.report.tables import score_rows
 from qmtl.training.job import Job

@@ -1,8 +1,10 @@
 """What every data set is read into: tasks, and conversations of turns."""
 
+import re
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
@@ -13,6 +15,7 @@ SplitName = Literal["train", "val", "test"]
 SPLITS: tuple[SplitName, ...] = ("train", "val", "test")
 MAX_TURNS = 20_000  # in one conversation, which has to fit in one batch
 
+_SEPARATORS = re.compile(r"_|(?<=\w)-(?=\w)")  # but not the sign in -1 or A-
 _SYNONYMS = {"happy": "joy", "happiness": "joy", "sad": "sadness", "angry": "anger", "surprised": "surprise"}
 
 
@@ -51,11 +54,11 @@ def clean(text: str) -> str:
     return " ".join((text if text.isascii() else ftfy.fix_text(text, unescape_html=False)).split())
 
 
+@lru_cache(4096)
 def fold(name: str) -> str:
     """A column's or label's name, without the case and separators in which people differ."""
-    name = name.strip().lstrip("\ufeff").casefold()
-    sign = "-" if name.startswith("-") else ""
-    return sign + "_".join(name.replace("-", " ").replace("_", " ").split())
+    name = unicodedata.normalize("NFKC", name).replace("\N{MINUS SIGN}", "-").lstrip("\ufeff").casefold()
+    return "_".join(_SEPARATORS.sub(" ", name).split())
 
 
 @cache

@@ -127,7 +127,8 @@ class _Header(NamedTuple):
         if start is None:
             raise self.missing(cells for _, cells in top)
         file, names = str(self.path), [fold(str(cell or "")) for cell in top[start][1]]
-        while not names[-1]:
+        first_row = top[start + 1][1] if start + 1 < len(top) else []
+        while not names[-1] and all(map(_blank, first_row[len(names) - 1 : len(names)])):  # a trailing separator
             names.pop()
         if repeated := [name for name in names if name and names.count(name) > 1]:
             raise UserError(f"{file}, row {top[start][0]}: the column {repeated[0]} appears twice")

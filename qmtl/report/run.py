@@ -7,9 +7,8 @@ import numpy as np
 
 from qmtl.report.charts import Points, heat_map, line_chart, templates
 from qmtl.report.tables import SCORES, Table, score_rows
-from qmtl.study import baselines
-from qmtl.training.predictions import Predictions, Scored
-from qmtl.training.run_folder import flatten
+from qmtl.scoring import baselines
+from qmtl.scoring.predictions import Predictions, Scored
 
 _ERRORS = 5  # for each task
 _CONTEXT = 2  # turns
@@ -22,9 +21,9 @@ def run_report(
     by_modality: Mapping[str, Predictions],
     metrics: Mapping[str, float],
     history: Sequence[Mapping[str, float]],
-    config: Mapping[str, Any],
+    settings: Mapping[str, Any],
 ) -> str:
-    split, parts, settings = predictions.split, predictions.headline_parts(), flatten(config)
+    split, parts = predictions.split, predictions.headline_parts()
     pairs = [key.rpartition("/")[2] for key in metrics if key.startswith(f"{split}/qre/")]
 
     def series(key: str) -> Points:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from qmtl.report.tables import Table
+from qmtl.scoring.statistics import Interval
 from qmtl.study.results import Results
 from qmtl.study.runner import Arm
-from qmtl.study.statistics import Interval
 
 
 def incompatibility_arms(dims: Sequence[int], twinned: str) -> list[Arm]:

@@ -5,9 +5,9 @@ from statistics import median
 
 from qmtl import files
 from qmtl.report.tables import SCORES, Table, latex, write_csv
-from qmtl.study import baselines
+from qmtl.scoring import baselines
+from qmtl.scoring.statistics import Samples, resample
 from qmtl.study.runner import Study
-from qmtl.study.statistics import Samples, resample
 
 
 @dataclass

@@ -13,13 +13,12 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from qmtl import console
-from qmtl.data import summary
-from qmtl.data.module import ConversationData
 from qmtl.data.schema import SplitName
+from qmtl.datamodule import ConversationData, summary
 from qmtl.errors import UserError
-from qmtl.study import baselines
+from qmtl.scoring import baselines
+from qmtl.scoring.predictions import Predictions
 from qmtl.training.job import Job
-from qmtl.training.predictions import Predictions
 from qmtl.training.run_folder import RunFolder, flatten
 
 Fold = int | None

@@ -12,9 +12,8 @@ import pytorch_lightning as pl
 from pytorch_lightning.loggers import WandbLogger
 
 from qmtl import console, files, interrupts
-from qmtl.data import summary
-from qmtl.data.module import ConversationData
 from qmtl.data.schema import SPLITS, SplitName
+from qmtl.datamodule import ConversationData, summary
 from qmtl.encoders import hub
 from qmtl.encoders.settings import ENCODED
 from qmtl.models.saved import CARD, SavedModel
@@ -25,7 +24,7 @@ from qmtl.training.checkpoints import Checkpoints, StopDuringEvaluation
 from qmtl.training.logs import History
 from qmtl.training.module import MultitaskModule
 from qmtl.training.progress import Progress, Stopwatch
-from qmtl.training.run_folder import RunFolder
+from qmtl.training.run_folder import RunFolder, flatten
 from qmtl.training.selection import BestEpoch
 
 
@@ -149,7 +148,7 @@ class Job:
             alone = {name: self.module.predict_from(name, final.split) for name in modalities if len(modalities) > 1}
             files.write(
                 self.out / "report.html",
-                run_report(self.out.name, final, alone, metrics, self.history.rows, self.config),
+                run_report(self.out.name, final, alone, metrics, self.history.rows, flatten(self.config)),
             )
         for logger in self.trainer.loggers:
             if isinstance(logger, WandbLogger):

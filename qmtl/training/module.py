@@ -10,17 +10,17 @@ from torch import Tensor
 
 from qmtl import console
 from qmtl.data.batch import Batch
-from qmtl.data.module import ConversationData
 from qmtl.data.schema import SplitName
+from qmtl.datamodule import ConversationData
 from qmtl.errors import UserError
 from qmtl.models import QPM, Network, Output
 from qmtl.models.model import Model
 from qmtl.models.saved import SavedModel
 from qmtl.models.transfer import transfer
+from qmtl.scoring.predictions import Predictions
 from qmtl.training.diagnostics import Diagnostics, from_all_ranks
 from qmtl.training.objective import Objective, labelled
 from qmtl.training.optimisation import WeightAverage, rate_factor, reseed
-from qmtl.training.predictions import Predictions
 
 
 class MultitaskModule(pl.LightningModule):

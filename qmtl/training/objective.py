@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from qmtl import quantum
 from qmtl.data.batch import NO_LABEL, Batch
-from qmtl.data.module import ConversationData
 from qmtl.data.schema import class_key
+from qmtl.datamodule import ConversationData
 from qmtl.errors import UserError
 from qmtl.models import Output
 from qmtl.models.blocks import Named
-from qmtl.training.predictions import class_masks
+from qmtl.scoring.predictions import class_masks
 
 
 class TaskLoss(nn.Module):

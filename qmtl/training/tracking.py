@@ -12,7 +12,7 @@ import numpy as np
 from pytorch_lightning.loggers import Logger, WandbLogger
 
 from qmtl import console
-from qmtl.training.predictions import Predictions
+from qmtl.scoring.predictions import Predictions
 
 TABLE_ROWS = 10_000
 # Offline, the client must contact nothing, a cloud's metadata address included.
@@ -55,7 +55,7 @@ def tracked(settings: Wandb, folder: Path, run_id: str, config: dict[str, Any]) 
         }
         return wandb.init(
             **identity,
-            id=os.environ.get("WANDB_RUN_ID", run_id),
+            id=os.environ["WANDB_RUN_ID"] if "WANDB_SWEEP_ID" in os.environ else run_id,
             dir=folder,
             config=config,
             mode=mode,

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from qmtl.data.batch import NO_LABEL
-from qmtl.data.module import ConversationData
 from qmtl.data.schema import SplitName, Task
 from qmtl.data.split import Split
+from qmtl.datamodule import ConversationData
 from qmtl.metrics import confusion_matrix, confusion_scores
-from qmtl.training.predictions import Predictions, class_masks
+from qmtl.scoring.predictions import Predictions, class_masks
 
 INSTANT = ("majority", "speaker")
 STANDARD = (*INSTANT, "tfidf", "probe")

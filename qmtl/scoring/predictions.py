@@ -11,8 +11,8 @@ from scipy.special import log_softmax
 
 from qmtl import files
 from qmtl.data.batch import NO_LABEL
-from qmtl.data.module import ConversationData
 from qmtl.data.schema import SplitName, Task, class_key
+from qmtl.datamodule import ConversationData
 from qmtl.metrics import confusion_matrix, confusion_scores
 
 FORMAT = 1

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse, stats
 
 from qmtl.metrics import count_scores
-from qmtl.training.predictions import Predictions, Scored
+from qmtl.scoring.predictions import Predictions, Scored
 
 RESAMPLES = 1000
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from qmtl import console, files
 from qmtl.data.batch import NO_LABEL
-from qmtl.data.module import ConversationData
 from qmtl.data.schema import SplitName
+from qmtl.datamodule import ConversationData
 
 _LISTED = 5
 
