@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qmtl.data.holdout import hold_out
+from qmtl.data.overlap import utterance_hash
 from qmtl.data.rows import Columns
 from qmtl.data.schema import Conversation, SplitName, Task, class_key, clean, labels
 from qmtl.data.tables import read_table
 from qmtl.datamodule import ConversationData
 from qmtl.encoders.hashing import file_hashes
+from qmtl.encoders.settings import ENCODED
 from qmtl.errors import UserError
 
 MAX_CLASSES = 1000
@@ -46,7 +48,7 @@ class Custom(ConversationData):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.name, self.columns = name, Columns(columns, features or ())
+        self.name, self._renamed, self.columns = name, columns, Columns(columns, features or ())
         given: dict[SplitName, str | None] = {"train": train, "val": val, "test": test}
         self.paths = {split: Path(path).expanduser() for split, path in given.items() if path}
         self.has_test = bool(test or not val)
@@ -56,7 +58,8 @@ class Custom(ConversationData):
     def benchmark(self) -> str:
         path = self.paths.get("test") or self.paths["train"]
         contents = sorted(map(str, path.glob("*.arrow"))) if path.is_dir() else [str(path)]
-        return f"{self.name}/{int(file_hashes(contents).sum()):016x}"
+        role = "tested-on" if "test" in self.paths else "trained-on" if "val" in self.paths else "carved-from"
+        return f"{self.name}/{role}-{int(file_hashes(contents).sum()):016x}"
 
     def available_tasks(self) -> list[Task]:
         tasks = []
@@ -77,6 +80,8 @@ class Custom(ConversationData):
 
     def conform(self, tasks: Sequence[Task], modalities: Sequence[str]) -> None:
         self.wanted_tasks = self.wanted_tasks or [task.name for task in tasks if not task.twin_of]
+        if not self.columns.features:
+            self.columns = Columns(self._renamed, [name for name in modalities if name not in ENCODED])
         if "train" not in self.paths:  # the classes are then the model's
             self.tasks = [task for task in tasks if task.name in self.wanted_tasks]
         super().conform(tasks, modalities)
@@ -97,8 +102,8 @@ class Custom(ConversationData):
     def _task_names(self) -> list[str]:
         if not self.wanted_tasks:
             raise UserError("name the columns that hold labels: --data.tasks '[COLUMN, ...]'")
-        if odd := [name for name in self.wanted_tasks if re.search(r"[/\n]", name)]:
-            raise UserError(f"the task {odd[0]!r} cannot be logged under that name: rename the column, without a slash")
+        if odd := [name for name in self.wanted_tasks if re.search(r"/|^(id|explanation)$", name)]:
+            raise UserError(f"the task {odd[0]!r} cannot be reported under that name: rename the column")
         return self.wanted_tasks
 
     @cached_property
@@ -112,7 +117,12 @@ class Custom(ConversationData):
             ties = [
                 [
                     tuple(
-                        (turn.text, turn.audio, turn.vision, *(vector.tobytes() for vector in turn.features.values()))
+                        (
+                            utterance_hash(turn.text) or turn.text,
+                            turn.audio,
+                            turn.vision,
+                            *(vector.tobytes() for vector in turn.features.values()),
+                        )
                         for turn in turns
                     )
                 ]

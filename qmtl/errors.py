@@ -3,3 +3,10 @@
 
 class UserError(ValueError):
     """A problem that the user can mend: bad input, a wrong setting, a full disk."""
+
+
+def check_range(section: str, low: float, high: float = float("inf"), **settings: float | None) -> None:
+    for name, value in settings.items():
+        if value is not None and not low <= value <= high:
+            allowed = f"at least {low:g}" if high == float("inf") else f"from {low:g} to {high:g}"
+            raise UserError(f"{section}.{name} is {value}, and must be {allowed}")

@@ -4,6 +4,8 @@ import os
 
 import torch
 
+from qmtl.errors import UserError
+
 CPU = torch.device("cpu")
 
 
@@ -13,6 +15,19 @@ def default_device() -> torch.device:
         return CPU
     local_rank = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
     return torch.device("cuda", local_rank % torch.cuda.device_count())
+
+
+def named_device(name: str | None) -> torch.device:
+    if name is None:
+        return default_device()
+    available = [
+        "cpu",
+        *["cuda"] * torch.cuda.is_available(),
+        *(f"cuda:{index}" for index in range(torch.cuda.device_count())),
+    ]
+    if str(name) not in available:
+        raise UserError(f"there is no device {name!r} here: choose from {', '.join(available)}")
+    return torch.device(name)
 
 
 def has_bfloat16(device: torch.device) -> bool:

@@ -35,7 +35,7 @@ class Predictor:
     """A saved model, ready for rows. A row is a text, or a mapping with the columns of a `custom` table."""
 
     def __init__(self, model: str | Path, device: str | None = None) -> None:
-        self.device = torch.device(device) if device else hardware.default_device()
+        self.device = hardware.named_device(device)
         self.model = SavedModel.read(model).restore().to(self.device)
         self.encoder = SplitEncoder(self.model.encoders, list(self.model.widths), self.device)
 

@@ -192,3 +192,44 @@ def test_calibration_lowers_the_validation_nll(demo_run):
 def test_a_released_model_is_whole_and_small(name):
     assert SavedModel.read(name).encoders.text.revision
     assert sum(path.stat().st_size for path in (files.RELEASED / name).iterdir()) <= 12_000_000
+
+
+def test_a_frozen_encoder_keeps_what_its_parent_learned(tiny, tmp_path):
+    data = [
+        "--config=meld-tuned",
+        "--config",
+        tiny,
+        "--data.root",
+        made_up.meld(tmp_path / "data"),
+        "--trainer.max_epochs=1",
+    ]
+    fit(tmp_path / "parent", *data, "--encoders.tuning.method=full")
+    fit(
+        tmp_path / "child",
+        "--config=meld",
+        *data[3:],
+        "--model.freeze=[encoder]",
+        command=("finetune", tmp_path / "parent"),
+    )
+    parent, child = (SavedModel.read(tmp_path / name).restore().text.state_dict() for name in ("parent", "child"))
+    torch.testing.assert_close(child, parent, atol=0, rtol=0)
+
+
+def test_a_model_tested_on_its_own_table_leaves_out_what_it_trained_on(demo_run, tmp_path):
+    scores = fit(tmp_path, "--config=custom", "--data.test", demo_table(), command=("test", demo_run))
+    assert (scores["test/emotion/count"], scores["test/emotion/left_out"]) == (32, 88)
+
+
+def test_a_changed_encoder_folder_is_refused(tmp_path):
+    encoder = made_up.text_encoder(tmp_path / "encoder")
+    fit(
+        tmp_path / "run",
+        "--config=demo",
+        "--data.modalities=[text]",
+        "--encoders.text.name",
+        encoder,
+        "--trainer.max_epochs=1",
+    )
+    made_up.text_encoder(tmp_path / "encoder", "roberta")
+    with pytest.raises(UserError, match="has changed"):
+        package.load(tmp_path / "run").predict("what")

@@ -138,6 +138,9 @@ def test_arguments_reach_the_tasks_as_text(planted, tmp_path, capsys):
         (["--ntasks=8"], [], "--tasks-per-node"),
         (["--time", "2:00"], [], "no time to work"),
         ([], ["--data.train=absent.csv"], "absent.csv does not exist"),
+        ([], ["--early_stopping.monitor=val/f1"], "val/TASK/SCORE"),
+        ([], ["--model.freeze=[nose]"], "no part nose"),
+        ([], ["--config=classical", "--model.incompatibility_weight=1"], "needs QPM"),
         ([], ["--model.nonsense=1"], "nonsense"),
     ],
 )

@@ -119,3 +119,18 @@ def test_a_grid_may_hold_lists(planted):
         ["--data.modalities=[x]"],
         ["--data.modalities=[x,y]"],
     ]
+
+
+def test_a_study_refuses_what_would_make_its_table_wrong(tmp_path, refused):
+    study = [
+        "study",
+        *made_up.feature_table(tmp_path / "t.csv"),
+        "--seeds=1",
+        "--trainer.max_epochs=1",
+        "--out",
+        tmp_path,
+    ]
+    assert "same settings" in refused(*study, "--compare=no-context", "--grid=model.network.window=1,3")
+    assert qmtl(*study) == 0
+    (tmp_path / "t.csv").write_text((tmp_path / "t.csv").read_text().replace("[-", "["))
+    assert "data has changed" in refused(*study)

@@ -124,3 +124,9 @@ def test_too_long_a_conversation_is_refused(tmp_path):
     path = str(write_table(tmp_path / "t.csv", rows))
     with pytest.raises(UserError, match="over the limit of 20,000 turns"):
         Custom(path, path, tasks=["mood"]).split("train")
+
+
+def test_a_tsv_without_quoting_keeps_its_quotes(tmp_path):
+    rows = [['"I said', "up"], ['"Great" he said', "down"], ['he is 6"', "up"]]
+    (tmp_path / "t.tsv").write_text("".join("\t".join(row) + "\n" for row in [ROWS[0], *rows]))
+    assert read(tmp_path / "t.tsv") == rows

@@ -1,6 +1,6 @@
 """The command line. Each command imports only what it needs, when it is called."""
 
-import importlib
+import importlib.util
 import os
 import sys
 import traceback
@@ -38,6 +38,8 @@ def main(arguments: Sequence[str]) -> int:
         if name not in COMMANDS:
             raise UserError(f"there is no command {name!r}: choose from {', '.join(COMMANDS)}")
         for module in os.environ.get("QMTL_IMPORT", "").split():  # so that a user's own networks are known
+            if importlib.util.find_spec(module.partition(".")[0]) is None:
+                raise UserError(f"QMTL_IMPORT names {module}, which is not on PYTHONPATH")
             importlib.import_module(module)
         getattr(importlib.import_module(f"qmtl.cli.{COMMANDS[name][0]}"), f"{name}_command")(list(arguments[1:]))
     except SystemExit as stop:

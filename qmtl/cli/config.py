@@ -22,6 +22,7 @@ from qmtl.errors import UserError
 from qmtl.models.saved import SavedModel
 from qmtl.training.job import Job
 from qmtl.training.module import MultitaskModule
+from qmtl.training.run_folder import flatten
 from qmtl.training.selection import BestEpoch
 from qmtl.training.tracking import Wandb
 
@@ -83,6 +84,16 @@ class JobParser(LightningCLI):
         layers = [_DEFAULT_NETWORK, *(layer for name in names for layer in read_recipe(name))]
         saved = SavedModel.read(start) if start else None
         if saved is not None:
+            asked = {key: value for layer in layers[1:] for key, value in flatten(layer).items()}
+            own = {
+                "model.network.class_path": saved.network.registered_name(),
+                "encoders.tuning.method": saved.encoders.tuning.method,
+            }
+            for key, value in own.items():
+                if asked.get(key, value) != value:
+                    raise UserError(
+                        f"a recipe sets {key} to {asked[key]}, but {start} has {value}: leave that recipe out"
+                    )
             network = {"class_path": saved.network.registered_name(), "init_args": saved.network.settings()}
             layers.append({"init": start, "encoders": asdict(saved.encoders), "model": {"network": network}})
         try:
@@ -136,7 +147,8 @@ def _briefly(error: ArgumentError) -> str:
         "Expected a <class 'NoneType'>",
     )
     lines = (line.strip(" -") for line in str(error).splitlines())
-    return " ".join(line for line in lines if not line.startswith(noise))[:600]
+    message = " ".join(line for line in lines if not line.startswith(noise))[:600]
+    return message + ". A list is written '[a, b]'" * ("<class 'list'>" in message)
 
 
 def _user_error(error: BaseException) -> UserError:

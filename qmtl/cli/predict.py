@@ -31,9 +31,14 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
 
 def check_predict(arguments: list[str]) -> None:
     """Find a mistake, and download the model, without predicting."""
+    from qmtl.data.rows import Columns
+    from qmtl.data.tables import read_table
     from qmtl.models.saved import SavedModel
 
-    SavedModel.read(_parse(arguments).model).locate_encoders()
+    options = _parse(arguments)
+    SavedModel.read(options.model).locate_encoders()
+    if options.file is not None:
+        next(read_table(Path(options.file), Columns(options.columns).required), None)
 
 
 def predict_command(arguments: list[str]) -> None:

@@ -8,7 +8,7 @@ from filelock import FileLock
 
 from qmtl import console, files
 from qmtl.cli.config import JobParser
-from qmtl.cli.recipes import take_recipes
+from qmtl.cli.recipes import read_recipe, take_recipes
 from qmtl.errors import UserError
 from qmtl.models import QPM
 from qmtl.report.charts import templates
@@ -17,6 +17,7 @@ from qmtl.scoring import baselines
 from qmtl.study.incompatibility import Verdict, incompatibility_arms, verdict_table
 from qmtl.study.results import Results
 from qmtl.study.runner import Arm, Study
+from qmtl.training.run_folder import flatten
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -84,9 +85,9 @@ def parse_study(arguments: list[str]) -> Study:
             Arm(type(first.module.network).__name__),
             *(Arm(Path(name).stem, [f"--config={name}"]) for name in options.compare),
         ]
-    one_fold = any(
-        argument.startswith(("--data.fold", "--data.init_args.fold")) for argument in take_recipes(shared)[1]
-    )
+    recipes, flags = take_recipes(shared)
+    given = [*(key for name in recipes for layer in read_recipe(name) for key in flatten(layer)), *flags]
+    one_fold = any(re.match(r"(--)?data\.(init_args\.)?fold\b", key) for key in given)
     return Study(
         make_job=lambda further: parser.job([*shared, *further], start=options.finetune),
         arms=arms,

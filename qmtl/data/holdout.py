@@ -1,4 +1,4 @@
-"""Carving held-out data from a set, the same way whatever the training seed or the order of the rows."""
+"""Carving held-out data from a set, the same way whatever the training seed."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence

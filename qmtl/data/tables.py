@@ -3,12 +3,15 @@
 import csv
 import io
 import json
+import re
 import zipfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import chain, islice
+from functools import cache
+from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
+from qmtl import console
 from qmtl.data.schema import fold
 from qmtl.errors import UserError
 
@@ -127,6 +130,8 @@ class _Header(NamedTuple):
         if start is None:
             raise self.missing(cells for _, cells in top)
         file, names = str(self.path), [fold(str(cell or "")) for cell in top[start][1]]
+        if titles := sum(not all(map(_blank, cells)) for _, cells in top[:start]):
+            _say_once(f"{file}: row {top[start][0]} is taken as the header, and the {titles} above it as a title")
         first_row = top[start + 1][1] if start + 1 < len(top) else []
         while not names[-1] and all(map(_blank, first_row[len(names) - 1 : len(names)])):  # a trailing separator
             names.pop()
@@ -150,6 +155,21 @@ class _Header(NamedTuple):
             raise self.missing([sorted(names)])
 
 
+@cache
+def _say_once(message: str) -> None:
+    console.say(message)
+
+
+def _quotes_are_text(path: Path) -> bool:
+    """Whether a TSV was written without quoting: its lines are whole rows, though a quote in it opens no whole cell."""
+    tabs, stray = set(), False
+    for line in dropwhile(lambda line: "\t" not in line, filter(str.strip, open_text(path))):
+        cells = line.rstrip("\r\n").split("\t")
+        tabs.add(len(cells))
+        stray |= any(cell.startswith('"') and not re.fullmatch(r'"(?:[^"]|"")*+"', cell) for cell in cells)
+    return stray and len(tabs) == 1
+
+
 def _blank(cell: object) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip())
 
@@ -168,7 +188,8 @@ def _delimited_rows(path: Path, header: _Header) -> Numbered:
         separator = next((mark for mark, cells in splits if header.fits(cells)), None)
         if separator is None:
             raise header.missing(cells for _, cells in reversed(splits[:5]))
-        reader = csv.reader(chain(top, file), delimiter=separator, strict=True, skipinitialspace=True)
+        quote = None if separator == "\t" and _quotes_are_text(path) else '"'
+        reader = csv.reader(chain(top, file), delimiter=separator, quotechar=quote, strict=True, skipinitialspace=True)
         for number, cells in enumerate(reader, 1):
             yield number, cells
     except csv.Error as error:

@@ -1,6 +1,7 @@
 """The DataModule that every data set extends. A data set only says how it is read."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -18,7 +19,7 @@ from qmtl.data.schema import SPLITS, Conversation, SplitName, Task, class_key, f
 from qmtl.data.split import Split
 from qmtl.encoders import Encoders
 from qmtl.encoders.encode import SplitEncoder
-from qmtl.encoders.hashing import text_hashes
+from qmtl.encoders.hashing import file_hashes, text_hashes
 from qmtl.encoders.settings import ENCODED
 from qmtl.errors import UserError
 
@@ -153,6 +154,10 @@ class ConversationData(pl.LightningDataModule):
                 self.notes.append(
                     f"The model has no {task.name} class {', '.join(unknown)}: such items count as errors"
                 )
+            if extra := sorted(known[task.name] - set(map(class_key, task.classes))):
+                self.notes.append(
+                    f"The data has no {task.name} class {', '.join(extra)}: the model chooses among the rest"
+                )
         self.tasks, self._leading = shared, "test"
         self.modalities = [name for name in self.modalities if name in modalities]
         if not self.modalities:
@@ -174,10 +179,7 @@ class ConversationData(pl.LightningDataModule):
             for modality, present in leading.present().items():
                 if not present.any():
                     (_, path), why = next(item for item in leading.skipped.items() if item[0][0] == modality)
-                    raise UserError(
-                        f"no usable {modality} file in {self.name}'s {self._leading} split ({path}: {why}). "
-                        "Mend the paths, or narrow --data.modalities"
-                    )
+                    raise self._unusable(modality, path, why)
 
     def fingerprints(self) -> dict[str, np.ndarray]:
         turns = self.split("train").turns
@@ -187,17 +189,35 @@ class ConversationData(pl.LightningDataModule):
         }
 
     def digest(self) -> str:
-        """Changes if the training or validation texts, labels or coverage do."""
+        """Changes with anything in the splits that have been read: texts, speakers, labels, media files or vectors."""
         digest = xxhash.xxh3_64()
-        for split in (self.split("train"), self.split("val")):
+        for split in (self.splits[name] for name in SPLITS if name in self.splits):
             for column in (
                 split.labels,
                 split.offsets,
-                text_hashes([turn.text for turn in split.turns]),
-                *split.present().values(),
+                text_hashes([f"{turn.speaker}:{turn.text}" for turn in split.turns]),
             ):
                 digest.update(column.tobytes())
+            for modality in self.modalities:
+                if modality in ("audio", "vision"):
+                    digest.update(file_hashes([getattr(turn, modality) or "" for turn in split.turns]).tobytes())
+                elif modality != "text":
+                    for turn in split.turns:
+                        digest.update(turn.features[modality].tobytes() if modality in turn.features else b"-")
         return digest.hexdigest()
+
+    def check_media(self) -> None:
+        """Refuse a modality none of whose files exists, without reading any."""
+        for modality in {"audio", "vision"} & set(self.modalities):
+            paths = [path for turn in self.split(self._leading).turns if (path := getattr(turn, modality))]
+            if not any(map(os.path.exists, paths)):
+                raise self._unusable(modality, paths[0], "missing")
+
+    def _unusable(self, modality: str, path: str, why: str) -> UserError:
+        return UserError(
+            f"no usable {modality} file in {self.name}'s {self._leading} split ({path}: {why}). "
+            "Mend the paths, or narrow --data.modalities"
+        )
 
     def train_dataloader(self) -> TrainingBatches:
         split, trainer = self.split("train"), self.trainer

@@ -1,11 +1,12 @@
 """What `qmtl prepare` and `qmtl fit` say about the data."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import numpy as np
 
 from qmtl import console, files
+from qmtl.data import overlap
 from qmtl.data.batch import NO_LABEL
 from qmtl.data.schema import SplitName
 from qmtl.datamodule import ConversationData
@@ -13,7 +14,7 @@ from qmtl.datamodule import ConversationData
 _LISTED = 5
 
 
-def describe_labels(data: ConversationData, names: Iterable[SplitName]) -> None:
+def describe_labels(data: ConversationData, names: Sequence[SplitName]) -> None:
     for name in names:
         split = data.split(name)
         console.say(f"{name}: {len(split.turns):,} turns in {len(split):,} conversations")
@@ -25,13 +26,21 @@ def describe_labels(data: ConversationData, names: Iterable[SplitName]) -> None:
             )
 
 
-def describe_coverage(data: ConversationData, names: Iterable[SplitName]) -> None:
+def describe_coverage(data: ConversationData, names: Sequence[SplitName]) -> None:
     skipped: dict[tuple[str, str], str] = {}
+    trained = np.array(
+        [overlap.utterance_hash(turn.text) for turn in data.split("train").turns] if "train" in names else [], np.uint64
+    )
     for name in names:
         split = data.split(name)
         labelled = (split.labels != NO_LABEL).any(1)
         counts = ", ".join(f"{modality} {present[labelled].sum():,}" for modality, present in split.present().items())
         console.say(f"{name}: {labelled.sum():,} labelled turns, with {counts}")
+        if name != "train" and (repeats := (overlap.seen(split.turns, trained) & labelled).sum()):
+            console.say(f"  {repeats:,} of them repeat a training turn, and are scored all the same")
+        for task, labels in zip(data.tasks, split.labels.T, strict=True) if name == "train" else ():
+            if unseen := [label for number, label in enumerate(task.classes) if number not in labels]:
+                console.say(f"  no turn has the {task.name} class {', '.join(unseen)}")
         if split.left_out.any():
             console.say(
                 f"  {split.left_out.max():,} more are left out, because the model or its ancestors trained on them: "

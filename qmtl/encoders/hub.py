@@ -24,7 +24,12 @@ def identity(encoder: Encoder) -> str:
     if not Path(encoder.name).expanduser().is_dir():
         return folder.name
     paths = sorted(str(path) for pattern in (*_SUPPORT_FILES, *_WEIGHTS) for path in folder.glob(pattern))
-    return f"folder-{int(file_hashes(paths).sum()):016x}"
+    found = f"folder-{int(file_hashes(paths).sum()):016x}"
+    if encoder.revision not in (None, found):
+        raise UserError(
+            f"the encoder in {folder} has changed: its files are {found}, and {encoder.revision} is expected"
+        )
+    return found
 
 
 @cache
@@ -62,6 +67,7 @@ def load(auto_class: str, encoder: Encoder, **options: Any) -> Any:
     transformers.logging.set_verbosity_error()  # an encoder's unused pretraining head is no news
     transformers.logging.disable_progress_bar()
     folder = locate(encoder)
+    identity(encoder)  # a folder must still hold what the model was trained with
     try:
         return getattr(transformers, auto_class).from_pretrained(folder, trust_remote_code=False, **options)
     except (OSError, ValueError) as error:

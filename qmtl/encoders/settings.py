@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from qmtl.errors import check_range
+
 Precision = Literal["auto", "float32", "bfloat16"]
 
 
@@ -11,7 +13,7 @@ class TextEncoder:
     """
     Args:
         name: A Hugging Face model's name, or a folder.
-        revision: A branch, tag or commit. A saved model always records the commit.
+        revision: A branch, tag or commit. A saved model records the commit, or a folder's hash.
         precision: Of extraction. `auto` is bfloat16 where the hardware computes in it.
         layer: Which layer of a frozen encoder is read. By default five sixths of the way up: the top ones serve
             the pretraining task.
@@ -95,6 +97,14 @@ class Encoders:
     @property
     def tuned(self) -> bool:
         return self.tuning.method != "frozen"
+
+    def check(self) -> None:
+        check_range("encoders.text", 3, max_tokens=self.text.max_tokens)
+        check_range("encoders.audio", 0.1, max_seconds=self.audio.max_seconds)
+        check_range("encoders.vision", 0.1, max_seconds=self.vision.max_seconds, frames=self.vision.frames)
+        check_range("encoders.tuning", 1, rank=self.tuning.rank)
+        check_range("encoders.tuning", 64, window=self.tuning.window)
+        check_range("encoders.tuning", 0, 0.99, dropout=self.tuning.dropout)
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Encoders":

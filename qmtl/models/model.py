@@ -57,6 +57,7 @@ class Model(nn.Module):
         self.scalings = Named({name: Scaling(width) for name, width in frozen.items()})
         self.network = built(network, self.widths, self.tasks, uncentred=widths.keys() - frozen.keys())
         self.temperatures = dict.fromkeys((task.name for task in tasks), 1.0)
+        self.inherited: set[str] = set()  # weights from a parent, which are kept even if they are now frozen
 
     def fit_scalings(self, train: Split) -> None:
         for name, scaling in self.scalings:
@@ -88,6 +89,7 @@ class Model(nn.Module):
     def learned(self) -> dict[str, Tensor]:
         """All that training changes. The rest is the encoder as published."""
         tuned = {name for name, parameter in self.named_parameters() if parameter.requires_grad or ".lora_" in name}
+        tuned |= self.inherited
         return {
             name: value for name, value in self.state_dict().items() if name in tuned or not name.startswith("text.")
         }

@@ -13,6 +13,7 @@ def transfer(parent: SavedModel, model: Model) -> list[str]:
     """Copy into `model` what it shares with `parent`, and say what was kept."""
     own, old_tasks = model.state_dict(), {task.name: task for task in parent.tasks}
     unused = dict(parent.weights)
+    model.inherited = set(parent.weights)
     lines = []
     for task in model.tasks:
         old = [class_key(name) for name in old_tasks[task.name].classes] if task.name in old_tasks else []

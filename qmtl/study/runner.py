@@ -86,10 +86,15 @@ class Study:
         """Find any arm's or grid point's mistake before the first run starts."""
         if len({_slug(arm.name) for arm in self.arms}) < len(self.arms):
             raise UserError(f"two of the study's models have one name: {', '.join(arm.name for arm in self.arms)}")
-        for arm in self.active_arms:
-            self.data(arm, self.folds[0])
-            for point in self.points[1:]:
-                self._job(arm, self.folds[0], *point)
+        first, fold = self.arms[0], self.folds[0]
+        for point in self.points:
+            jobs = {arm.name: self._job(arm, fold, *point) for arm in self.active_arms}
+            for name, job in jobs.items():
+                job.check_inputs()
+                if name != first.name and job.config == jobs[first.name].config:
+                    raise UserError(f"{name} has the same settings as {first.name}: does a flag or --grid override it?")
+                if _scored_items(job) != _scored_items(jobs[first.name]):
+                    raise UserError(f"{name} is scored on other items than {first.name}: give it a study of its own")
 
     def run(self) -> bool:
         """Do this process's share: all that is left or, in a job array, its own runs. Returns whether all are done."""
@@ -147,7 +152,8 @@ class Study:
     def baseline_predictions(self, name: str) -> list[list[Predictions]]:
         found = []
         for fold in self.folds:
-            data, folder = self.data(self.arms[0], fold), self._folder(Arm(name), fold, f"baseline-{self.split}")
+            data = self.data(self.arms[0], fold)
+            folder = self._folder(Arm(name), fold, f"baseline-{data.digest()}")
             if not (folder / "predictions" / f"{self.split}.npz").exists():
                 data.setup("fit")
                 baselines.predict(name, data, {"val", self.split})[self.split].save(folder)
@@ -182,6 +188,10 @@ class Study:
                 del waiting[folder]
             if waiting:
                 time.sleep(1)
+
+
+def _scored_items(job: Job) -> list[tuple[str, str]]:
+    return [(turn.id, turn.text) for turn in job.data.split(job.splits[-1]).turns]
 
 
 def _slug(name: str) -> str:

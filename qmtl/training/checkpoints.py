@@ -69,14 +69,9 @@ class Checkpoints(pl.Callback):
 
     def on_fit_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         assert isinstance(module, MultitaskModule)
-        self.data_digest = module.data.digest()
         state = newest_checkpoint(self.folder)
         if state is None:
             return
-        if state["data"] != self.data_digest:
-            raise UserError(
-                f"the training data has changed since {self.folder.parent} was started: choose another --out"
-            )
         module.model.load_state_dict(state["weights"], strict=False)
         module.average.values = [value.to(module.device) for value in state["average"]]
         trainer.optimizers[0].load_state_dict(state["optimizer"])
@@ -108,7 +103,6 @@ class Checkpoints(pl.Callback):
             "step": trainer.global_step,
             "epoch": trainer.current_epoch,
             "epoch_step": epoch_step,
-            "data": self.data_digest,
             "weights": module.model.learned(),
             "average": module.average.values,
             "optimizer": trainer.optimizers[0].state_dict(),

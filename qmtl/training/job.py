@@ -16,6 +16,7 @@ from qmtl.data.schema import SPLITS, SplitName
 from qmtl.datamodule import ConversationData, summary
 from qmtl.encoders import hub
 from qmtl.encoders.settings import ENCODED
+from qmtl.errors import UserError
 from qmtl.models.saved import CARD, SavedModel
 from qmtl.report.card import model_card
 from qmtl.report.run import run_report
@@ -53,6 +54,12 @@ class Job:
     def check_inputs(self) -> None:
         """Read the data and fetch the encoders, and find all that can be found wrong without heavy work."""
         launch.check_options(self.trainer_options)
+        self.data.encoders.check()
+        if (
+            self.module.schedule == "linear"
+            and max(self.trainer_options["max_epochs"] or -1, self.trainer_options["max_steps"]) < 1
+        ):
+            raise UserError("model.schedule linear needs trainer.max_epochs or trainer.max_steps")
         if self.scoring_only:
             assert self.start is not None
             self.data.conform(self.start.tasks, list(self.start.widths))
@@ -60,18 +67,20 @@ class Job:
             self.data.split(name)
         if not self.scoring_only:
             self.module.check(self.data)
+            self.best.check(self.data)
+        self.data.check_media()
         for modality in set(self.data.modalities) & set(ENCODED):
             encoder = getattr(self.data.encoders, modality)
             if Path(encoder.name).expanduser().is_dir():
                 encoder.name = str(Path(encoder.name).expanduser().absolute())
-            else:
-                encoder.revision = hub.identity(encoder)
+            encoder.revision = hub.identity(encoder)
         self.config["encoders"] = asdict(self.data.encoders)
 
     def run(self) -> dict[str, float]:
         """Train or test, resuming if the folder holds an unfinished run. Returns the contents of metrics.json."""
-        self.check()
-        folder = RunFolder(self.out)
+        self.check_inputs()
+        folder, digest = RunFolder(self.out), self.data.digest()
+        folder.check(self.config, digest)
         if (metrics := folder.metrics()) is not None:
             console.say(f"{self.out} has already finished, and is left as it is")
             return metrics
@@ -89,7 +98,7 @@ class Job:
             self.trainer = launch.make_trainer(
                 self.trainer_options, self.out, callbacks, tuned=self.data.encoders.tuned
             )
-            self._stack.enter_context(folder.claimed(self.config))
+            self._stack.enter_context(folder.claimed(self.config, digest))
             self._stack.enter_context(_launching(self.out))
             metrics = self._score(self.start) if self.scoring_only and self.start else self._train()
             if self.trainer.is_global_zero:

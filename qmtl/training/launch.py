@@ -9,9 +9,10 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.plugins.environments import LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
 from pytorch_lightning.strategies import DDPStrategy
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from qmtl import hardware
-from qmtl.errors import UserError
+from qmtl.errors import UserError, check_range
 
 
 def check_options(options: Mapping[str, Any]) -> None:
@@ -23,8 +24,9 @@ def check_options(options: Mapping[str, Any]) -> None:
         raise UserError(f"trainer.strategy is {options['strategy']}: qmtl trains with ddp")
     if options["accelerator"] not in ("auto", "cpu", "gpu", "cuda"):
         raise UserError(f"trainer.accelerator is {options['accelerator']}: use cpu or gpu")
-    if options["max_epochs"] == 0 or options["max_steps"] == 0 or options["accumulate_grad_batches"] < 1:
-        raise UserError("trainer.max_epochs, max_steps and accumulate_grad_batches must be at least 1")
+    limits = {name: options[name] for name in ("max_epochs", "max_steps") if options[name] != -1}
+    check_range("trainer", 1, **limits, accumulate_grad_batches=options["accumulate_grad_batches"])
+    check_range("trainer", 0, gradient_clip_val=options["gradient_clip_val"])
 
 
 def check_layout(options: Mapping[str, Any], nodes: int, tasks_per_node: int) -> None:
@@ -75,15 +77,18 @@ def make_trainer(options: Mapping[str, Any], folder: Path, callbacks: list[pl.Ca
     # change the order of the sums, and so the last bits, of a resumed run.
     options["strategy"] = DDPStrategy(find_unused_parameters=True, broadcast_buffers=False) if several else "auto"
     options |= {"callbacks": [*callbacks, *(options["callbacks"] or [])], "enable_progress_bar": False}
-    return pl.Trainer(
-        **options,
-        plugins=[environment],
-        default_root_dir=folder,
-        logger=False,
-        enable_checkpointing=False,
-        enable_model_summary=False,
-        use_distributed_sampler=False,
-        num_sanity_val_steps=0,
-        reload_dataloaders_every_n_epochs=1,  # a resumed epoch is shorter than the rest
-        inference_mode=False,
-    )
+    try:
+        return pl.Trainer(
+            **options,
+            plugins=[environment],
+            default_root_dir=folder,
+            logger=False,
+            enable_checkpointing=False,
+            enable_model_summary=False,
+            use_distributed_sampler=False,
+            num_sanity_val_steps=0,
+            reload_dataloaders_every_n_epochs=1,  # a resumed epoch is shorter than the rest
+            inference_mode=False,
+        )
+    except (MisconfigurationException, ValueError, TypeError) as error:
+        raise UserError(f"the trainer's settings do not work: {error}") from error

@@ -12,9 +12,10 @@ from qmtl import console
 from qmtl.data.batch import Batch
 from qmtl.data.schema import SplitName
 from qmtl.datamodule import ConversationData
-from qmtl.errors import UserError
+from qmtl.errors import UserError, check_range
 from qmtl.models import QPM, Network, Output
 from qmtl.models.model import Model
+from qmtl.models.network import built
 from qmtl.models.saved import SavedModel
 from qmtl.models.transfer import transfer
 from qmtl.scoring.predictions import Predictions
@@ -59,6 +60,11 @@ class MultitaskModule(pl.LightningModule):
         freeze: list[str] | None = None,
     ) -> None:
         super().__init__()
+        check_range("model", 0, learning_rate=learning_rate, encoder_learning_rate=encoder_learning_rate)
+        check_range("model", 0, weight_decay=weight_decay, averaging=averaging, class_balance=class_balance)
+        check_range("model", 0, 1, label_smoothing=label_smoothing)
+        for weights in (task_weights or {}, *(class_weights or {}).values()):
+            check_range("model", 0, **{f"weights[{name}]": weight for name, weight in weights.items()})
         self.network = network or QPM()  # only its settings: the model builds its own
         self.learning_rate, self.encoder_learning_rate = learning_rate, encoder_learning_rate
         self.weight_decay, self.schedule, self.averaging = weight_decay, schedule, averaging
@@ -86,6 +92,16 @@ class MultitaskModule(pl.LightningModule):
                 f"{type(self.network).__name__} reads words: it needs text, a frozen encoder and encoders.text.words"
             )
         self.network.check(data.modalities, data.tasks)
+        if self.loss_settings[-1] and (not isinstance(self.network, QPM) or self.network.single_task):
+            raise UserError("model.incompatibility_weight needs QPM, which measures each task in a basis")
+        sketch = built(self.network, dict.fromkeys(data.modalities, 1), data.tasks)
+        parts = [name for name, _ in sketch.named_children()] + ["encoder"] * (
+            data.encoders.tuned and "text" in data.modalities
+        )
+        if unknown := set(self.frozen_parts) - set(parts):
+            raise UserError(
+                f"model.freeze: there is no part {', '.join(sorted(unknown))}; there are {', '.join(parts)}"
+            )
         data.tasks = [replace(task, weight=self.task_weights.get(task.name, task.weight)) for task in data.tasks]
         self.objective = Objective(data, self.class_weights, *self.loss_settings)
 
@@ -102,11 +118,8 @@ class MultitaskModule(pl.LightningModule):
             self.model.text.make_trainable()
         if self.parent is not None:
             console.say("\n  ".join(["Fine-tuning:", *transfer(self.parent, self.model)]))
-        parts = dict(self.model.network.named_children()) | ({"encoder": self.model.text} if self.model.text else {})
         for name in self.frozen_parts:
-            if name not in parts:
-                raise UserError(f"model.freeze: there is no part {name!r}; there are {', '.join(parts)}")
-            parts[name].requires_grad_(False)
+            self.model.get_submodule("text" if name == "encoder" else f"network.{name}").requires_grad_(False)
         if self.model.text is not None and self.trainer.precision == "bf16-mixed":
             self.model.text.halve_frozen()
         self.train()

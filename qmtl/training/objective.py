@@ -77,9 +77,7 @@ class Objective(nn.Module):
             for column, (task, loss) in enumerate(self.losses)
             if task in logits
         ]
-        if self.incompatibility and len(terms) > 1:
-            if output.outcomes is None or output.bases is None:
-                raise UserError("model.incompatibility_weight needs a network that measures each task in a basis")
+        if self.incompatibility and len(terms) > 1 and output.outcomes is not None and output.bases is not None:
             gains = quantum.pairwise_gains(output.outcomes, output.bases).sum((1, 2)) / (len(terms) * (len(terms) - 1))
             terms.append(
                 self.incompatibility * gains[labelled(batch.labels)].sum() / labelled(step_labels).sum().clamp(min=1)

@@ -33,15 +33,16 @@ class RunFolder:
         path = self.path / "metrics.json"
         return json.loads(path.read_bytes()) if path.exists() else None
 
-    def check(self, config: Mapping[str, Any]) -> None:
-        """Refuse a folder that holds anything but this same job."""
+    def check(self, config: Mapping[str, Any], data: str | None = None) -> None:
+        """Refuse a folder that holds anything but this same job, on data with the same digest."""
         if not (marker := self.path / "run.json").exists():
             if self.path.is_file() or any((self.path / name).exists() for name in _OURS):
                 raise UserError(f"{self.path} holds files that are not a qmtl run's: choose another --out")
             return
-        files.check_format(json.loads(marker.read_bytes()).get("format"), FORMAT, marker)
-        if not (stored := self.path / "config.yaml").exists():
-            return
+        about, stored = json.loads(marker.read_bytes()), self.path / "config.yaml"
+        files.check_format(about.get("format"), FORMAT, marker)
+        if self.metrics() is None and not any(self.path.glob("checkpoints/*.ckpt")):
+            return  # it stopped before it had anything to lose
         old, new, finished = flatten(yaml.safe_load(stored.read_bytes())), flatten(config), self.metrics() is not None
         changes = [
             f"{key} was {old.get(key)!r} and is now {new.get(key)!r}"
@@ -55,9 +56,11 @@ class RunFolder:
                 "a finished run, which is never overwritten" if finished else "an unfinished run with other settings"
             )
             raise UserError(f"{self.path} holds {state}: {'; '.join(changes[:6])}. Choose another --out")
+        if data not in (None, about["data"]):
+            raise UserError(f"the data has changed since {self.path} was started: choose another --out")
 
     @contextmanager
-    def claimed(self, config: Mapping[str, Any]) -> Iterator[None]:
+    def claimed(self, config: Mapping[str, Any], data: str) -> Iterator[None]:
         """Hold the folder, on rank 0. The system frees the lock however its holder dies."""
         if console.rank() != 0:
             yield
@@ -70,12 +73,12 @@ class RunFolder:
         except OSError as error:
             raise UserError(f"cannot write {self.path}: {error.strerror}") from error
         try:
-            self.check(config)
+            self.check(config, data)
             if self.metrics() is not None:
                 raise UserError(f"another job has just finished {self.path}")
-            if not (marker := self.path / "run.json").exists():
-                files.write_json(marker, {"format": FORMAT, "qmtl": __version__, "id": uuid.uuid4().hex[:12]})
-            self.id = json.loads(marker.read_bytes())["id"]
+            marker = self.path / "run.json"
+            self.id = json.loads(marker.read_bytes())["id"] if marker.exists() else uuid.uuid4().hex[:12]
+            files.write_json(marker, {"format": FORMAT, "qmtl": __version__, "id": self.id, "data": data})
             files.write(self.path / "config.yaml", yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True))
             yield
         finally:

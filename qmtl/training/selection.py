@@ -6,7 +6,9 @@ from typing import Any
 import pytorch_lightning as pl
 from torch import Tensor
 
+from qmtl.datamodule import ConversationData
 from qmtl.errors import UserError
+from qmtl.report.tables import SCORES
 from qmtl.training.module import MultitaskModule
 
 
@@ -26,10 +28,19 @@ class BestEpoch(pl.Callback):
         self.merit: tuple[float, float] = (-float("inf"), 0)
         self.weights: dict[str, Tensor] = {}
 
+    def check(self, data: ConversationData) -> None:
+        tasks = {f"{source}/{task.name}".lstrip("/") for source in ("", *data.members) for task in data.tasks}
+        task, _, score = self.monitor.removeprefix("val/").rpartition("/")
+        if self.monitor not in ("val/score", "val/nll") and not (task in tasks and score in (*SCORES, "nll")):
+            raise UserError(
+                f"early_stopping.monitor is {self.monitor!r}: use val/score, val/nll, or val/TASK/SCORE "
+                f"with a score of {', '.join(SCORES)} or nll"
+            )
+
     def merit_of(self, scores: Mapping[str, float]) -> tuple[float, float]:
         """Higher is better. Likelihood breaks ties."""
         if self.monitor not in scores:
-            raise UserError(f"early_stopping.monitor is {self.monitor!r}, not one of {', '.join(scores)}")
+            raise UserError(f"early_stopping.monitor is {self.monitor!r}, but that has no validation labels")
         return scores[self.monitor] * (-1 if self.monitor.endswith("nll") else 1), -scores["val/nll"]
 
     def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:

@@ -117,5 +117,6 @@ def publish(run: Any, predictions: Predictions, metrics: Mapping[str, float], mo
     run.summary.update(dict(metrics))
     if model is not None:
         artifact = wandb.Artifact(f"model-{run.id}", type="model")
-        artifact.add_dir(str(model), policy="immutable")
+        for path in model.iterdir():
+            artifact.add_file(str(path), policy="immutable")
         run.log_artifact(artifact)
