@@ -70,5 +70,5 @@ def command(*arguments, program=("-m", "qmtl"), copies=1, **environment):
 
 
 def report(what, ours, theirs=None, baseline="", note=""):
-    against = f"{theirs:8.2f} s {baseline:<34}{theirs / ours:6.1f}x" if theirs else ""
-    print(f"{what:<52}{ours:8.2f} s {against} {note}", flush=True)
+    against = f"{theirs:8.3f} s {baseline:<34}{theirs / ours:7.2f}x" if theirs else ""
+    print(f"{what:<52}{ours:8.3f} s {against} {note}", flush=True)

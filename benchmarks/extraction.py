@@ -64,7 +64,7 @@ def compare(name, paths, loops):
     theirs = seconds(
         lambda: expected.update({modality: torch.stack(list(loop(paths))) for modality, loop in loops.items()})
     )
-    found = {modality: torch.from_numpy(split.features[modality].dense(np.arange(len(paths)))[0]) for modality in loops}
+    found = {modality: torch.from_numpy(split.features[modality].dense(np.arange(len(paths)))) for modality in loops}
     cosines = torch.cat([torch.cosine_similarity(found[modality], expected[modality]) for modality in loops])
     note = f"cosine: mean {cosines.mean():.4f}, least {cosines.min():.4f}; cached: {again:.2f} s"
     report(f"{len(paths)} {name}", ours, theirs, "per-file loop, float32", note)

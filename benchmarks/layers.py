@@ -57,7 +57,33 @@ def qmnn(dim):
     )
 
 
+def others():
+    """Against their references in the tests, which go turn by turn: this only shows that none is slower."""
+    widths = {"text": 768, "audio": 384}
+    tasks, (batch, *_) = epoch_of(widths)
+    batch.word_counts = torch.full((len(batch),), 14)
+    batch.words = torch.randn(14 * len(batch), 768)
+    kinds = {
+        "qmf": models.QMF,
+        "efnn": models.EFNN,
+        "cfn": models.CFN,
+        "qin": models.QIN,
+        "qmn": models.QMN,
+        "qmsa": models.QMSA,
+        "dmatt_bigru": models.DMAttBiGRU,
+    }
+    for name, kind in kinds.items():
+        network = built(kind(dropout=0.0), widths, tasks)
+        forwards = (lambda network, batch: network(batch).logits, getattr(dense, name))
+        steps = [
+            lambda forward=forward, network=network: forward(network, batch)["emotion"].sum().backward()
+            for forward in forwards
+        ]
+        report(f"one step of {name}", *best_of(2, *steps), "its dense reference")
+
+
 def main():
+    others()
     qpm({"text": 768})
     qpm({"text": 768, "audio": 384, "vision": 384})
     qmnn(100)

@@ -8,9 +8,11 @@ import pytorch_lightning as pl
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.common import best_of, data_root, report, scratch
+from benchmarks.common import best_of, data_root, report, scratch, seconds
 from qmtl import console, hardware
 from qmtl.cli.training import parse_job
+from qmtl.training.diagnostics import Diagnostics
+from qmtl.training.objective import labelled
 
 
 def fitted(*flags):
@@ -66,13 +68,30 @@ def stock_epoch(job):
     return lambda: pl.Trainer(max_epochs=1, devices=1, default_root_dir=scratch(), **quiet).fit(Stock(), loader)
 
 
+def diagnostics_seconds(job, device):
+    batch = next(iter(job.data.train_dataloader())).to(device)
+    output = job.module.model.to(device)(batch)
+
+    def log():
+        diagnostics = Diagnostics(list(output.logits), device)
+        diagnostics.update(output, labelled(batch.labels))
+        diagnostics.compute()
+
+    return best_of(5, log)[0]
+
+
 def main():
     device = hardware.default_device()
     for name, flags in {"d = 64": [], "d = 256": ["--model.network.state_dim=64"]}.items():
         job, ours = fitted(*flags)
-        bare, stock = best_of(3, bare_epoch(job, device), stock_epoch(job))
+        bare, stock = (
+            statistics.median(seconds(epoch) for _ in range(6)) for epoch in (bare_epoch(job, device), stock_epoch(job))
+        )
         report(f"an epoch through qmtl fit, {name}", ours, bare, "bare loop")
         report("", ours, stock, "stock Lightning")
+        logged = 1 + job.data.epoch_steps / job.trainer_options["log_every_n_steps"]
+        cost = logged * diagnostics_seconds(job, device)
+        report("  of which logging incompatibility", cost, note=f"{cost / ours:.1%}")
         with FlopCounterMode(display=False) as counter:
             bare_epoch(job, device)()
         square = torch.randn(1024, 1024, device=device)

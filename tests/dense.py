@@ -114,7 +114,8 @@ def qmnn(network, batch):
 
 
 def qmf(network, batch):
-    mixed, vectors, rows = torch.eye(network.dim, dtype=torch.complex128) / network.dim, unit(network.vectors()).T, []
+    vectors, rows = unit(network.vectors()).T, []
+    mixed = torch.eye(network.dim, dtype=vectors.dtype) / network.dim
     for turn, words in enumerate(network.channels["text"](batch.words).split(batch.word_counts.tolist())):
 
         def state(word, turn=turn):

@@ -41,7 +41,7 @@ def extracted(monkeypatch):
 def features(encoders, items, modality="text"):
     split = Split([[Turn("", **{modality: item})] for item in items])
     SplitEncoder(encoders, [modality], hardware.CPU).through_cache([split])
-    return split.features[modality].dense(np.arange(len(items)))[0]
+    return split.features[modality].dense(np.arange(len(items)))
 
 
 def test_cached_features_are_the_encoders_own(encoders):

@@ -4,7 +4,7 @@ from qmtl import files
 
 # Each may import only from those before it.
 LAYERS = """
-errors files console interrupts hardware dropout quantum cognition metrics
+errors files console interrupts hardware fast_cpu quantum cognition metrics
 data encoders models predictor datamodule scoring report training study cli __main__ data_modules
 """
 

@@ -5,7 +5,7 @@ import torch
 from qmtl import models
 from qmtl.data.schema import Task, Turn
 from qmtl.data.split import Split, Vectors
-from qmtl.dropout import Dropout
+from qmtl.fast_cpu import Dropout
 from qmtl.models.decision_fusion import Qubit
 from qmtl.models.network import Network, built
 from tests import dense

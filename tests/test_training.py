@@ -148,6 +148,12 @@ def test_incompatibility_can_be_penalised_or_rewarded(planted, tmp_path):
     assert found == sorted(set(found))
 
 
+def test_features_too_large_to_hold_give_the_same_run(planted, tmp_path, monkeypatch):
+    held = fit(tmp_path / "held", *planted, "--trainer.max_epochs", 2)
+    monkeypatch.setattr("qmtl.data.split._RESIDENT_BYTES", 0)
+    assert fit(tmp_path / "mapped", *planted, "--trainer.max_epochs", 2) == held
+
+
 def test_work_is_shared_out_evenly():
     costs = np.random.default_rng(0).integers(1, 25, 32)
     shares = share_out(np.arange(32), costs, 4)

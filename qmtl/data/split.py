@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 
 import numpy as np
@@ -10,6 +11,8 @@ import torch
 from qmtl.data.batch import NO_LABEL, Batch
 from qmtl.data.schema import MAX_TURNS, Conversation, Task, Turn, class_key
 from qmtl.errors import UserError
+
+_RESIDENT_BYTES = 256 * 2**20
 
 
 @dataclass
@@ -26,7 +29,7 @@ class Vectors:
         stops = np.cumsum([0, *map(len, arrays)])
         return cls([np.concatenate(arrays)], np.stack([0 * stops[1:], stops[:-1], stops[1:]], axis=1), width)
 
-    @property
+    @cached_property
     def counts(self) -> np.ndarray:
         return self.spans[:, 2] - self.spans[:, 1]
 
@@ -37,14 +40,14 @@ class Vectors:
         flat = np.concatenate(pieces) if pieces else np.empty((0, self.width), np.float32)
         return flat, spans[:, 2] - spans[:, 1]
 
-    def dense(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """One vector for each turn, zero where it has none, and whether it has one."""
+    def dense(self, rows: np.ndarray) -> np.ndarray:
+        """One vector for each turn, zero where it has none."""
         flat, counts = self.gather(rows)
         if counts.all():
-            return flat, counts > 0
+            return flat
         values = np.zeros((len(rows), self.width), np.float32)
         values[counts > 0] = flat
-        return values, counts > 0
+        return values
 
 
 class Split:
@@ -68,6 +71,7 @@ class Split:
         for column, task in enumerate(tasks):
             self.labels[:, column] = _number_labels(self.turns, task)
         self.features: dict[str, Vectors] = {}
+        self._resident: dict[str, torch.Tensor] = {}
         self.words: Vectors | None = None
         self.tokens: list[list[int]] | None = None
         self.skipped: dict[tuple[str, str], str] = {}  # (modality, file) -> why
@@ -90,20 +94,31 @@ class Split:
         lengths = self.lengths[conversations]
         return np.arange(lengths.sum()) + (self.offsets[conversations] - lengths.cumsum() + lengths).repeat(lengths)
 
+    def keep_on(self, device: torch.device) -> None:
+        """Hold the features on the device, if they are small enough. Larger ones stay memory-mapped."""
+        size = 4 * len(self.turns) * sum(vectors.width for vectors in self.features.values())
+        if not self._resident and size <= _RESIDENT_BYTES:
+            rows = np.arange(len(self.turns))
+            self._resident = {
+                name: torch.from_numpy(vectors.dense(rows)).to(device) for name, vectors in self.features.items()
+            }
+
     def batch(self, conversations: np.ndarray) -> Batch:
         """The batch of these conversations. For none, it is one unlabelled turn: an idle rank still takes its step."""
         idle = not len(conversations)
         rows = np.zeros(1, np.int64) if idle else self.rows(conversations)
-        dense = {modality: vectors.dense(rows) for modality, vectors in self.features.items()}
+        index = torch.from_numpy(rows)
+        resident = {name: values.index_select(0, index.to(values.device)) for name, values in self._resident.items()}
         batch = Batch(
             offsets=torch.from_numpy(np.append(np.flatnonzero(self.position[rows] == 0), len(rows))),
             position=torch.from_numpy(self.position[rows]),
             speaker=torch.from_numpy(self.speaker[rows]),
-            features={modality: torch.from_numpy(values) for modality, (values, _) in dense.items()},
-            present={modality: torch.from_numpy(present) for modality, (_, present) in dense.items()},
+            features=resident
+            or {name: torch.from_numpy(vectors.dense(rows)) for name, vectors in self.features.items()},
+            present={name: torch.from_numpy(vectors.counts[rows] > 0) for name, vectors in self.features.items()},
             labels=torch.from_numpy(np.full_like(self.labels[rows], NO_LABEL) if idle else self.labels[rows]),
             source=torch.from_numpy(self.source[rows]),
-            rows=torch.from_numpy(rows),
+            rows=index,
         )
         if self.words is not None:
             batch.words, batch.word_counts = map(torch.from_numpy, self.words.gather(rows))

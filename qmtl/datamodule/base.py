@@ -174,6 +174,8 @@ class ConversationData(pl.LightningDataModule):
         device = hardware.CPU if on_cpu else hardware.default_device()
         SplitEncoder(self.encoders, self.modalities, device).through_cache(splits)
         self._encoded.update(names)
+        for split in splits if self.trainer else ():
+            split.keep_on(device)
         if self._leading in names:
             leading = self.split(self._leading)
             for modality, present in leading.present().items():

@@ -19,6 +19,7 @@ from qmtl import hardware
 from qmtl.encoders import hashing, hub
 from qmtl.encoders.settings import AudioEncoder, Encoder, Encoders, TextEncoder, VisionEncoder
 from qmtl.errors import UserError
+from qmtl.fast_cpu import use_onednn
 
 Settings = TypeVar("Settings", bound=Encoder)
 Features = np.ndarray | str  # an item's vectors (count, width), or why it has none
@@ -35,7 +36,9 @@ class Extractor(ABC, Generic[Settings]):
 
     @cached_property
     def model(self) -> Any:
-        return hub.load("AutoModel", self.settings, dtype=self.dtype).to(self.device).eval()
+        model = hub.load("AutoModel", self.settings, dtype=self.dtype).to(self.device).eval()
+        use_onednn(model)
+        return model
 
     @abstractmethod
     def hashes(self, items: Sequence[str]) -> np.ndarray: ...

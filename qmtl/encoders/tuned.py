@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from qmtl.data.schema import Turn
-from qmtl.dropout import Dropout
 from qmtl.encoders import hub
 from qmtl.encoders.settings import Encoders
 from qmtl.errors import UserError
+from qmtl.fast_cpu import Dropout, use_onednn
 
 _ATTENTION = "qmtl_block_causal"
 _FIELD = re.compile(r"\{(speaker|text|mask)\}")
@@ -203,6 +203,7 @@ class TunedText(nn.Module):
                 )
             elif ".lora_B." not in name:
                 self.get_parameter(name).copy_(weight)
+        use_onednn(self)
 
     @torch.no_grad()
     def _check_causal(self) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from qmtl import quantum
 from qmtl.data.batch import Batch
 from qmtl.data.schema import Task
-from qmtl.dropout import Dropout
+from qmtl.fast_cpu import Dropout
 from qmtl.models.blocks import Amplitudes, ComplexEmbedding, Heads, Named, Unitary, gather_context, readout
 from qmtl.models.network import Network, Output, check_dim
 

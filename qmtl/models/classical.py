@@ -8,7 +8,7 @@ from torch import nn
 
 from qmtl.data.batch import Batch
 from qmtl.data.schema import Task
-from qmtl.dropout import Dropout
+from qmtl.fast_cpu import Dropout
 from qmtl.models.blocks import Heads, Named, Window
 from qmtl.models.network import Output
 from qmtl.models.qpm import Contextual

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from qmtl.data.batch import NO_LABEL, Batch
 from qmtl.data.schema import Task
-from qmtl.dropout import Dropout
 from qmtl.errors import UserError
+from qmtl.fast_cpu import Dropout
 from qmtl.models.blocks import Heads, Named
 from qmtl.models.network import Network, Output
 

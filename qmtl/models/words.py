@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qmtl.data.batch import Batch
-from qmtl.dropout import Dropout
+from qmtl.fast_cpu import Dropout
 from qmtl.models.network import Network
 
 

@@ -62,7 +62,7 @@ def _inputs(name: str, splits: Mapping[SplitName, Split]) -> Inputs:
         from sklearn.preprocessing import StandardScaler
 
         def features(split: Split) -> np.ndarray:
-            return np.hstack([vectors.dense(np.arange(len(split.turns)))[0] for vectors in split.features.values()])
+            return np.hstack([vectors.dense(np.arange(len(split.turns))) for vectors in split.features.values()])
 
         scaler = StandardScaler().fit(features(splits["train"]))
         return {split: scaler.transform(features(found)) for split, found in splits.items()}
