@@ -19,11 +19,11 @@ def rank() -> int:
 @contextmanager
 def quiet() -> Iterator[None]:
     global _quiet
-    _quiet = True
+    before, _quiet = _quiet, True
     try:
         yield
     finally:
-        _quiet = False
+        _quiet = before
 
 
 def say(message: str) -> None:

@@ -36,7 +36,7 @@ Probabilities are calibrated on validation data.
 
 ## Data
 
-Trained on {markdown_text(", then ".join(dict.fromkeys(model.about["data"])))}.
+Trained on {markdown_text(" and ".join(dict.fromkeys(model.about["data"])))}.
 {markdown_text(" ".join(model.about["terms"]))}
 
 ## Scores
