@@ -1,4 +1,6 @@
-"""Two of torch's layers, made faster on the CPU."""
+"""Three of torch's layers, made faster on the CPU."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,3 +30,20 @@ def use_onednn(model: nn.Module) -> None:
         for module in model.modules():
             if type(module) is nn.Linear:
                 module.__class__ = _Linear
+
+
+def unmasked_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: None,
+    scaling: float | None = None,
+    **unused: Any,
+) -> tuple[Tensor, None]:
+    """transformers' attention interface, a cache-sized group of heads at a time. Faster in bfloat16."""
+    heads = max(1, 2**20 // query.shape[2] ** 2)
+    scaled = query * (scaling or query.shape[-1] ** -0.5)
+    groups = (part.flatten(0, 1).contiguous().split(heads) for part in (scaled, key, value))
+    output = torch.cat([(q @ k.mT).softmax(-1) @ v for q, k, v in zip(*groups, strict=True)])
+    return output.view(query.shape).transpose(1, 2).contiguous(), None

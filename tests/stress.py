@@ -30,6 +30,7 @@ def signals(folder, job):
 
     assert ended(submit("whole")) == {"COMPLETED"}
     number, sent = submit("signalled"), 0
+    log, begun = folder / "signalled" / f"slurm-{number}.out", 0
     while sent < TIMES:
         attempt = f"Restarts={sent} "
         wait_for(
@@ -37,12 +38,15 @@ def signals(folder, job):
                 f"(?s)JobState=RUNNING.*{attempt}", slurm("scontrol", "show", "job", number)
             )
         )
-        time.sleep(0.3 + random.uniform(0, 6))
+        if sent % 2:  # every other signal waits for training to begin, however slow the start
+            wait_for(lambda begun=begun: log.read_text().count("test:") > begun)
+        time.sleep(random.uniform(0.3, 1.5 if sent % 2 else 5))
+        begun = log.read_text().count("test:")
         slurm("scancel", "--batch", "--signal=USR1", number)
         sent += 1
     assert ended(number) == {"COMPLETED"}
     assert outcome(folder / "signalled") == outcome(folder / "whole")
-    saved = (folder / "signalled" / f"slurm-{number}.out").read_text().count("Stopped by")
+    saved = log.read_text().count("Stopped by")
     print(
         f"{sent} signals, {saved} of them in training and the rest in start-up: the job finished, bit for bit the same"
     )
@@ -85,5 +89,5 @@ def kills(folder, job):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
         table = made_up.feature_table(Path(temporary) / "table.csv", conversations=600)
-        arguments = ["fit", *table, "--trainer.max_epochs=30", "--early_stopping.patience=30"]
+        arguments = ["fit", *table, "--trainer.max_epochs=20", "--early_stopping.patience=30"]
         {"signals": signals, "kills": kills}[sys.argv[1]](Path(temporary), arguments)

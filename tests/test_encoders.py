@@ -16,6 +16,7 @@ from qmtl.encoders.cache import FeatureCache
 from qmtl.encoders.encode import SplitEncoder
 from qmtl.encoders.tuned import TunedText, TurnTokenizer, windows
 from qmtl.errors import UserError
+from qmtl.fast_cpu import unmasked_attention
 from tests import made_up
 
 TEXTS = [made_up.sentence(np.random.default_rng(seed), 1 + seed % 9) + f" {seed}" for seed in range(60)]
@@ -80,6 +81,16 @@ def test_a_changed_file_is_never_served_stale(encoders, tmp_path, monkeypatch):
         os.utime(path, (0, 0))
         found.append(features(encoders, [str(path)], "vision"))
     assert not np.allclose(*found)
+
+
+def test_bfloat16_pictures_match_float32(encoders, tmp_path):
+    Image.effect_noise((16, 16), 90).save(path := tmp_path / "noise.png")
+    exact = features(encoders, [str(path)], "vision")
+    encoders.vision.precision = "bfloat16"
+    np.testing.assert_allclose(features(encoders, [str(path)], "vision"), exact, atol=0.03)
+    q, k, v = torch.randn(3, 2, 3, 600, 8)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2)
+    torch.testing.assert_close(unmasked_attention(None, q, k, v, None)[0], expected)
 
 
 def test_jobs_that_share_a_cache_do_the_work_once(encoders, extracted):

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 MAX_PIXELS = 120_000_000
+_ENOUGH = 720  # pixels on the shorter side, for any usual encoder
 
 
 class UnusableMedia(Exception):
@@ -39,6 +40,7 @@ def read_frames(path: str, count: int, max_seconds: float) -> list[Image.Image]:
     try:
         with Image.open(path) as image:
             _check_size(*image.size)
+            image.draft(None, (_ENOUGH, _ENOUGH))  # a large JPEG is decoded straight at a fraction of its size
             # A camera's MPO file holds previews or depth maps, not an animation.
             length = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
             return [_picture(image, index) for index in _spread(length, count)]

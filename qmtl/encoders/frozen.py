@@ -19,8 +19,9 @@ from qmtl import hardware
 from qmtl.encoders import hashing, hub
 from qmtl.encoders.settings import AudioEncoder, Encoder, Encoders, TextEncoder, VisionEncoder
 from qmtl.errors import UserError
-from qmtl.fast_cpu import use_onednn
+from qmtl.fast_cpu import unmasked_attention, use_onednn
 
+_UNMASKED = ("whisper", "dinov2", "vit")  # whose attention has neither a mask nor a bias
 Settings = TypeVar("Settings", bound=Encoder)
 Features = np.ndarray | str  # an item's vectors (count, width), or why it has none
 
@@ -38,6 +39,11 @@ class Extractor(ABC, Generic[Settings]):
     def model(self) -> Any:
         model = hub.load("AutoModel", self.settings, dtype=self.dtype).to(self.device).eval()
         use_onednn(model)
+        if self.device.type == "cpu" and self.dtype == torch.bfloat16 and model.config.model_type in _UNMASKED:
+            import transformers
+
+            transformers.AttentionInterface.register("qmtl_unmasked", unmasked_attention)
+            model.set_attn_implementation("qmtl_unmasked")
         return model
 
     @abstractmethod

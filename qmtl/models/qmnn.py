@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,8 @@ from qmtl.data.schema import Task
 from qmtl.fast_cpu import Dropout
 from qmtl.models.blocks import SPEAKERS, Heads, Named, Unitary, readout, speaker_slots
 from qmtl.models.network import Network, Output, check_dim
+
+_STRIDE = 4  # lags
 
 
 class SpeakerPhased(nn.Module):
@@ -70,21 +73,28 @@ class QMNN(Network):
     def recur(self, inputs: Tensor, batch: Batch) -> Tensor:
         """Each turn's outcome probabilities.
 
-        Unrolled, rho_t mixes the inputs of k turns ago, evolved by U_h^k U_x, with weights (1 - l) l^k. So the
-        measurement is carried back to them, one lag at a time, and no state is ever formed.
+        Unrolled, rho_t mixes the inputs of k turns ago, evolved by U_h^k U_x, with weights (1 - l) l^k. So no state is
+        formed: each input is evolved a few lags at a time, and measured at all of those lags in one product.
         """
-        lengths, retention = batch.offsets.diff(), self.retention.sigmoid()
-        still_to_come = lengths.repeat_interleave(lengths) - batch.position - 1
-        order = still_to_come.argsort(descending=True, stable=True)  # the turns that reach lag k come first
-        reach = [int((still_to_come >= lag).sum()) for lag in range(min(int(lengths.max()), self.memory))]
-        entered = quantum.evolve(inputs.mT.index_select(0, order).mT, self.entry())
-        basis, back, parts = self.basis(), self.carry().mH, []
-        for lag, count in enumerate(reach):
-            basis = back @ basis if lag else basis
-            entered = entered.mT[:count].mT
-            parts.append(quantum.measure(entered, basis))
-        lags = torch.arange(len(reach), device=order.device).repeat_interleave(order.new_tensor(reach))
-        later = torch.cat([order[:count] for count in reach]) + lags
+        lengths, retention, carry = batch.offsets.diff(), self.retention.sigmoid(), self.carry()
+        reach = (lengths.repeat_interleave(lengths) - batch.position).clamp(max=self.memory)  # lags that a turn feeds
+        order = reach.argsort(descending=True, stable=True)
+        counts = [int((reach > lag).sum()) for lag in range(0, int(reach.max()), _STRIDE)]
+        carried_back = torch.cat(
+            list(accumulate(range(1, _STRIDE), lambda basis, _: carry.mH @ basis, initial=self.basis())), dim=1
+        )
+        state, leap, parts = inputs.mT.index_select(0, order).mT, torch.linalg.matrix_power(carry, _STRIDE), []
+        for count in counts:
+            state = quantum.evolve(state.mT[:count].mT, leap if parts else self.entry())
+            parts.append(quantum.measure(state, carried_back))
+        turns = torch.cat([order[:count] for count in counts])[:, None]
+        lags = torch.arange(len(counts) * _STRIDE, device=order.device).view(-1, _STRIDE)
+        lags = lags.repeat_interleave(order.new_tensor(counts), dim=0)
+        weights = (1 - retention) * retention**lags * (lags < reach[turns])
         forgotten = retention ** (batch.position + 1).clamp(max=self.memory) / self.dim
-        weighted = torch.cat(parts) * ((1 - retention) * retention**lags)[:, None]
-        return forgotten[:, None].expand(-1, self.dim).index_add(0, later, weighted)
+        later = (turns + lags).clamp(max=len(batch) - 1).flatten()
+        return (
+            forgotten[:, None]
+            .expand(-1, self.dim)
+            .index_add(0, later, torch.cat(parts).view(-1, self.dim) * weights.view(-1, 1))
+        )
