@@ -83,7 +83,8 @@ class QMNN(Network):
         carried_back = torch.cat(
             list(accumulate(range(1, _STRIDE), lambda basis, _: carry.mH @ basis, initial=self.basis())), dim=1
         )
-        state, leap, parts = inputs.mT.index_select(0, order).mT, torch.linalg.matrix_power(carry, _STRIDE), []
+        state, leap = inputs.mT.index_select(0, order).mT, torch.linalg.matrix_power(carry, _STRIDE)
+        parts: list[Tensor] = []
         for count in counts:
             state = quantum.evolve(state.mT[:count].mT, leap if parts else self.entry())
             parts.append(quantum.measure(state, carried_back))
