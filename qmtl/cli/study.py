@@ -88,17 +88,14 @@ def parse_study(arguments: list[str]) -> Study:
     recipes, flags = take_recipes(shared)
     given = [*(key for name in recipes for layer in read_recipe(name) for key in flatten(layer)), *flags]
     one_fold = any(re.match(r"(--)?data\.(init_args\.)?fold\b", key) for key in given)
+    usual_baselines = () if options.incompatibility else baselines.STANDARD
     return Study(
         make_job=lambda further: parser.job([*shared, *further], start=options.finetune),
         arms=arms,
         seeds=range(first.data.seed, first.data.seed + options.seeds),
         folds=[None] if one_fold or first.data.folds == 1 else range(first.data.folds),
         grid=dict(map(_grid_axis, options.grid)),
-        baselines=options.baselines
-        if options.baselines is not None
-        else ()
-        if options.incompatibility
-        else baselines.STANDARD,
+        baselines=usual_baselines if options.baselines is None else options.baselines,
         out=out,
         dims=options.dims if options.incompatibility else (),
     )

@@ -108,13 +108,15 @@ class Split:
         idle = not len(conversations)
         rows = np.zeros(1, np.int64) if idle else self.rows(conversations)
         index = torch.from_numpy(rows)
-        resident = {name: values.index_select(0, index.to(values.device)) for name, values in self._resident.items()}
+        if self._resident:
+            features = {name: held.index_select(0, index.to(held.device)) for name, held in self._resident.items()}
+        else:
+            features = {name: torch.from_numpy(vectors.dense(rows)) for name, vectors in self.features.items()}
         batch = Batch(
             offsets=torch.from_numpy(np.append(np.flatnonzero(self.position[rows] == 0), len(rows))),
             position=torch.from_numpy(self.position[rows]),
             speaker=torch.from_numpy(self.speaker[rows]),
-            features=resident
-            or {name: torch.from_numpy(vectors.dense(rows)) for name, vectors in self.features.items()},
+            features=features,
             present={name: torch.from_numpy(vectors.counts[rows] > 0) for name, vectors in self.features.items()},
             labels=torch.from_numpy(np.full_like(self.labels[rows], NO_LABEL) if idle else self.labels[rows]),
             source=torch.from_numpy(self.source[rows]),
