@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.common import best_of, data_root, report, scratch, seconds
 from qmtl import console, hardware
 from qmtl.cli.training import parse_job
+from qmtl.training.attempt import run_job
 from qmtl.training.diagnostics import Diagnostics
 from qmtl.training.objective import labelled
 
@@ -26,7 +27,7 @@ def fitted(*flags):
     ]
     job = parse_job("fit", [*arguments, "--early_stopping.patience=6", *flags])
     with console.quiet():
-        job.run()
+        run_job(job)
     return job, statistics.median(json.loads((job.out / "timing.json").read_text())["epoch_seconds"])
 
 

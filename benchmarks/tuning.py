@@ -16,6 +16,7 @@ from data_modules import MELD
 from qmtl import console, hardware
 from qmtl.cli.training import parse_job
 from qmtl.encoders import hub
+from qmtl.training.attempt import run_job
 from tests.made_up import write_table
 
 
@@ -80,7 +81,7 @@ def main():
     ]
     job = parse_job("fit", ["--config=custom", "--config=tuned", *flags, f"--out={folder / 'run'}"])
     with console.quiet():
-        job.run()
+        run_job(job)
     (ours,) = json.loads((job.out / "timing.json").read_text())["epoch_seconds"]
     for window, name in ((None, "Trainer, whole past"), (4, "Trainer, 4 turns of past")):
         report(

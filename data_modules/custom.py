@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from qmtl.data.holdout import hold_out
 from qmtl.data.overlap import utterance_hash
 from qmtl.data.rows import Columns
-from qmtl.data.schema import Conversation, SplitName, Task, class_key, clean, labels
+from qmtl.data.schema import Conversation, SplitName, Task, Turn, class_key, clean, labels
 from qmtl.data.tables import read_table
 from qmtl.datamodule import ConversationData
 from qmtl.encoders.hashing import file_hashes
@@ -114,20 +114,7 @@ class Custom(ConversationData):
         )
         for split in missing:
             # A repeated conversation stays on one side.
-            ties = [
-                [
-                    tuple(
-                        (
-                            utterance_hash(turn.text) or turn.text,
-                            turn.audio,
-                            turn.vision,
-                            *(vector.tobytes() for vector in turn.features.values()),
-                        )
-                        for turn in turns
-                    )
-                ]
-                for turns in parts["train"]
-            ]
+            ties = [[tuple(map(_content, turns))] for turns in parts["train"]]
             parts["train"], parts[split] = hold_out(parts["train"], 0.15, ties)
             if not parts[split]:
                 raise UserError(
@@ -151,6 +138,11 @@ class Custom(ConversationData):
                 conversations[self.columns.conversation(row) or index].append(turn)
             self._tables[split] = _Table(list(conversations.values()), first_rows)
         return self._tables[split]
+
+
+def _content(turn: Turn) -> Hashable:
+    vectors = (vector.tobytes() for vector in turn.features.values())
+    return utterance_hash(turn.text) or turn.text, turn.audio, turn.vision, *vectors
 
 
 def _label(cell: str) -> str:

@@ -73,9 +73,8 @@ class Predictor:
     def _columns(self, renamed: Renamed) -> Columns:
         layout = Columns(renamed, [name for name in self.model.widths if name not in ENCODED])
         read = {"text": ["text"], "audio": ["audio", "video"], "vision": ["image", "video"]}
-        layout.content = {layout.names[role] for name in self.model.widths for role in read.get(name, [])} | set(
-            layout.features
-        )
+        roles = [role for name in self.model.widths for role in read.get(name, [])]
+        layout.content = {*(layout.names[role] for role in roles), *layout.features}
         return layout
 
     def _stream(

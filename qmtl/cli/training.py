@@ -7,6 +7,7 @@ from qmtl.cli.config import JobParser
 from qmtl.datamodule import summary
 from qmtl.errors import UserError
 from qmtl.report.tables import score_rows
+from qmtl.training.attempt import run_job
 from qmtl.training.job import Job
 
 
@@ -44,7 +45,7 @@ def prepare_command(arguments: list[str]) -> None:
 
 
 def _run(job: Job) -> None:
-    metrics = job.run()
+    metrics = run_job(job)
     if console.rank() == 0:
         print_scores(metrics)
         console.say(f"The run is in {job.out}")

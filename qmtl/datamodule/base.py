@@ -133,14 +133,8 @@ class ConversationData(pl.LightningDataModule):
 
         split = self.split(name)
         columns: dict[str, Any] = {"conversation": np.arange(len(split)).repeat(split.lengths)}
-        for column, attribute in {
-            "id": "id",
-            "speaker": "speaker",
-            "text": "text",
-            "audio": "audio",
-            "image": "vision",
-        }.items():
-            columns[column] = [getattr(turn, attribute) for turn in split.turns]
+        columns |= {name: [getattr(turn, name) for turn in split.turns] for name in ("id", "speaker", "text", "audio")}
+        columns["image"] = [turn.vision for turn in split.turns]
         columns |= {task.name: [turn.labels.get(task.name) for turn in split.turns] for task in self.tasks}
         return datasets.Dataset.from_dict(columns)
 
@@ -194,11 +188,8 @@ class ConversationData(pl.LightningDataModule):
         """Changes with anything in the splits that have been read: texts, speakers, labels, media files or vectors."""
         digest = xxhash.xxh3_64()
         for split in (self.splits[name] for name in SPLITS if name in self.splits):
-            for column in (
-                split.labels,
-                split.offsets,
-                text_hashes([f"{turn.speaker}:{turn.text}" for turn in split.turns]),
-            ):
+            lines = text_hashes([f"{turn.speaker}:{turn.text}" for turn in split.turns])
+            for column in (split.labels, split.offsets, lines):
                 digest.update(column.tobytes())
             for modality in self.modalities:
                 if modality in ("audio", "vision"):

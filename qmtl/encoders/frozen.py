@@ -37,14 +37,14 @@ class Extractor(ABC, Generic[Settings]):
 
     @cached_property
     def model(self) -> Any:
-        model = hub.load("AutoModel", self.settings, dtype=self.dtype).to(self.device).eval()
+        model = hub.load("AutoModel", self.settings, dtype=self.dtype)
         use_onednn(model)
         if self.device.type == "cpu" and self.dtype == torch.bfloat16 and model.config.model_type in _UNMASKED:
             import transformers
 
             transformers.AttentionInterface.register("qmtl_unmasked", unmasked_attention)
             model.set_attn_implementation("qmtl_unmasked")
-        return model
+        return (model.encoder if model.config.is_encoder_decoder else model).to(self.device).eval()
 
     @abstractmethod
     def hashes(self, items: Sequence[str]) -> np.ndarray: ...
@@ -80,12 +80,11 @@ class TextExtractor(Extractor[TextEncoder]):
         by_length = defaultdict(list)
         for index, ids in enumerate(tokens):
             by_length[len(ids)].append(index)
-        model = self.model.encoder if self.model.config.is_encoder_decoder else self.model
         features: list[Features] = ["no tokens"] * len(items)
         for length, indices in by_length.items():
             for group in _groups(indices, math.ceil(self.batch_tokens / length)) if length else ():
                 ids = torch.tensor([tokens[index] for index in group], device=self.device)
-                hidden = self._layer(model(input_ids=ids, output_hidden_states=True).hidden_states)
+                hidden = self._layer(self.model(input_ids=ids, output_hidden_states=True).hidden_states)
                 for index, vectors in zip(group, self.pool(hidden.float()).cpu().numpy(), strict=True):
                     features[index] = vectors
         return features
@@ -172,13 +171,11 @@ class AudioExtractor(MediaExtractor[AudioEncoder]):
         return np.pad(sound, (0, max(0, rate // 10 - len(sound))))  # convolutions need a moment of it
 
     def encode(self, inputs: list[np.ndarray]) -> list[Tensor]:
-        model = self.model.encoder if self.model.config.is_encoder_decoder else self.model
         vectors = []
         for sound in inputs:
             prepared = self.processor(sound, sampling_rate=self.processor.sampling_rate, return_tensors="pt")
-            hidden = model(prepared[self.processor.model_input_names[0]].to(self.device, self.dtype)).last_hidden_state[
-                0
-            ]
+            signal = prepared[self.processor.model_input_names[0]].to(self.device, self.dtype)
+            hidden = self.model(signal).last_hidden_state[0]
             padded_to = getattr(self.processor, "n_samples", len(sound))  # Whisper always reads 30 s
             vectors.append(hidden[: math.ceil(len(hidden) * len(sound) / padded_to)].float().mean(0))
         return vectors

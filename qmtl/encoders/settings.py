@@ -108,12 +108,12 @@ class Encoders:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Encoders":
-        text, audio, vision = (
+        return cls(
             TextEncoder(**values["text"]),
             AudioEncoder(**values["audio"]),
             VisionEncoder(**values["vision"]),
+            Tuning(**values["tuning"]),
         )
-        return cls(text, audio, vision, Tuning(**values["tuning"]))
 
 
 Encoder = TextEncoder | AudioEncoder | VisionEncoder

@@ -51,9 +51,7 @@ class CFN(Network):
 
     def forward(self, batch: Batch) -> Output:
         kets, weights = self.embed(batch)
+        outcomes = quantum.measure(quantum.mixture(quantum.pure(kets), weights), self.basis())
         # Each outcome is reported truly with its own sharpness, and otherwise at random.
-        outcomes, sharpness = (
-            quantum.measure(quantum.mixture(quantum.pure(kets), weights), self.basis()),
-            self.sharpness.sigmoid(),
-        )
+        sharpness = self.sharpness.sigmoid()
         return Output(self.heads(readout(sharpness * outcomes + ((1 - sharpness) * outcomes).mean(-1, keepdim=True))))

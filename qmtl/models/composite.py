@@ -78,10 +78,8 @@ class QMF(WordNetwork):
         )
         patterns = (present << torch.arange(len(self.dims), device=kets.device)).sum(1)
         for pattern in set(patterns.tolist()) - {0}:
-            rows, keep = (
-                (patterns == pattern).nonzero()[:, 0],
-                [index for index in range(len(self.dims)) if pattern >> index & 1],
-            )
+            rows = (patterns == pattern).nonzero()[:, 0]
+            keep = [index for index in range(len(self.dims)) if pattern >> index & 1]
             state = reduce(quantum.compose, quantum.pure(kets.index_select(0, rows)[:, keep]).unbind(1))
             reduced = rearrange(quantum.partial_trace(vectors, self.dims, keep), "k d traced -> d (k traced)")
             outcomes = outcomes.index_copy(

@@ -49,9 +49,8 @@ class Sequences(nn.Module):
 
 def mean_state(vectors: Tensor, mask: Tensor) -> Tensor:
     """The factor (turns, dim, length) of the real density matrix that is the mean of |w><w|."""
-    return (
-        nn.functional.normalize(vectors, dim=-1) * mask.sum(1, dtype=vectors.dtype).clamp(min=1).rsqrt()[:, None, None]
-    ).mT
+    counts = mask.sum(1, dtype=vectors.dtype).clamp(min=1)
+    return (nn.functional.normalize(vectors, dim=-1) * counts.rsqrt()[:, None, None]).mT
 
 
 def masked_max(values: Tensor, mask: Tensor) -> Tensor:
@@ -68,8 +67,7 @@ class Bidirectional(nn.Module):
         self.backward = layer(width, hidden, batch_first=True)
 
     def forward(self, vectors: Tensor, mask: Tensor) -> Tensor:
-        mirror = ((mask.sum(1, keepdim=True) - 1 - torch.arange(mask.shape[1], device=mask.device)) % mask.shape[1])[
-            ..., None
-        ]
+        places = torch.arange(mask.shape[1], device=mask.device)
+        mirror = ((mask.sum(1, keepdim=True) - 1 - places) % len(places))[..., None]
         backward = self.backward(vectors.take_along_dim(mirror, 1))[0].take_along_dim(mirror, 1)
         return torch.cat([self.onward(vectors)[0], backward], dim=-1) * mask[..., None]

@@ -33,23 +33,20 @@ def predict(name: str, data: ConversationData, wanted: Collection[SplitName]) ->
     for column, task in enumerate(data.tasks):
         labels, val = splits["train"].labels[:, column], splits["val"].labels[:, column]
         allowed = class_masks(data, task)[splits["val"].source]
-
-        def merit(
-            candidate: Candidate, task: Task = task, val: np.ndarray = val, allowed: np.ndarray = allowed
-        ) -> float:
-            predicted = np.where(allowed, candidate(inputs["val"]), -np.inf).argmax(1)
-            return float(
-                confusion_scores(confusion_matrix(val[val != NO_LABEL], predicted[val != NO_LABEL], len(task.classes)))[
-                    task.score
-                ]
-            )
-
-        best = max(_candidates(name, inputs["train"][labels != NO_LABEL], labels[labels != NO_LABEL], task), key=merit)
+        candidates = _candidates(name, inputs["train"][labels != NO_LABEL], labels[labels != NO_LABEL], task)
+        merits = [_score(task, val, np.where(allowed, candidate(inputs["val"]), -np.inf)) for candidate in candidates]
+        best = candidates[np.argmax(merits)]
         for split in wanted:
             logits[split][task.name] = best(inputs[split]).astype(np.float32)
     predictions = {split: Predictions(data, split, logits[split]) for split in wanted}
     temperatures = predictions["val"].fit_temperatures()
     return {split: found.calibrated(temperatures) for split, found in predictions.items()}
+
+
+def _score(task: Task, labels: np.ndarray, logits: np.ndarray) -> float:
+    known = labels != NO_LABEL
+    confusion = confusion_matrix(labels[known], logits[known].argmax(1), len(task.classes))
+    return float(confusion_scores(confusion)[task.score])
 
 
 def _inputs(name: str, splits: Mapping[SplitName, Split]) -> Inputs:

@@ -18,6 +18,8 @@ from qmtl.metrics import confusion_matrix, confusion_scores
 FORMAT = 1
 _NEVER = 10  # how far below its least likely class a model puts one that it does not have
 
+Piece = tuple[np.ndarray, Mapping[str, np.ndarray]]  # some turns' places in their split, and their logits by task
+
 
 def class_masks(data: ConversationData, task: Task) -> np.ndarray:
     """(data sets, classes): which of a task's classes each data set has. One without the task has all."""
@@ -66,22 +68,17 @@ class Predictions:
 
     @classmethod
     def gather(
-        cls,
-        data: ConversationData,
-        split: SplitName,
-        tasks: Sequence[Task],
-        pieces: Sequence[tuple[np.ndarray, Mapping[str, np.ndarray]]],
+        cls, data: ConversationData, split: SplitName, tasks: Sequence[Task], pieces: Sequence[Piece]
     ) -> "Predictions":
-        """From pieces of (rows, logits) by a model of `tasks`, whose classes are matched to the data's by name."""
+        """From pieces by a model of `tasks`, whose classes are matched to the data's by name."""
         rows, logits = np.concatenate([rows for rows, _ in pieces]), {}
         for task in data.tasks:
             known = [class_key(name) for own in tasks if own.name == task.name for name in own.classes]
             values = np.concatenate([piece[task.name] for _, piece in pieces])
             values = np.hstack([values, values.min(1, keepdims=True) - _NEVER])
             logits[task.name] = np.zeros((len(data.split(split).turns), len(task.classes)), np.float32)
-            logits[task.name][rows] = values[
-                :, [known.index(key) if key in known else -1 for key in map(class_key, task.classes)]
-            ]
+            columns = [known.index(key) if key in known else -1 for key in map(class_key, task.classes)]
+            logits[task.name][rows] = values[:, columns]
         return cls(data, split, logits)
 
     def parts(self) -> Iterator[Scored]:

@@ -18,6 +18,7 @@ from qmtl.datamodule import ConversationData, summary
 from qmtl.errors import UserError
 from qmtl.scoring import baselines
 from qmtl.scoring.predictions import Predictions
+from qmtl.training.attempt import run_job
 from qmtl.training.job import Job
 from qmtl.training.run_folder import RunFolder, flatten
 
@@ -179,7 +180,7 @@ class Study:
                     with FileLock(self.out / "locks" / folder.name, timeout=0):
                         done_before = RunFolder(folder).metrics() is not None
                         with console.quiet():
-                            metrics = self._job(arm, fold, *flags, f"--out={folder}").run()
+                            metrics = run_job(self._job(arm, fold, *flags, f"--out={folder}"))
                 except Timeout:
                     continue
                 console.say(

@@ -17,6 +17,7 @@ from torch import distributed
 
 from qmtl import console, files, interrupts
 from qmtl.errors import UserError
+from qmtl.training.callback import Callback
 from qmtl.training.logs import History
 from qmtl.training.module import MultitaskModule
 from qmtl.training.selection import BestEpoch
@@ -54,7 +55,7 @@ def agreed_signal(device: torch.device) -> int:
     return int(number)
 
 
-class StopDuringEvaluation(pl.Callback):
+class StopDuringEvaluation(Callback):
     def on_validation_batch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any, **__: Any) -> None:
         if number := agreed_signal(pl_module.device):
             raise interrupts.Interrupted(number)
@@ -62,7 +63,7 @@ class StopDuringEvaluation(pl.Callback):
     on_test_batch_start = on_validation_batch_start
 
 
-class Checkpoints(pl.Callback):
+class Checkpoints(Callback):
     def __init__(self, folder: Path, every_minutes: float, best: BestEpoch, history: History) -> None:
         self.folder, self.interval, self.best, self.history = folder, 60 * every_minutes, best, history
         self.saved_at = time.monotonic()

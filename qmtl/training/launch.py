@@ -49,7 +49,7 @@ def make_trainer(options: Mapping[str, Any], folder: Path, callbacks: list[pl.Ca
         raise UserError("trainer.accelerator asks for a GPU, and torch finds none")
     options["accelerator"] = "cuda" if on_gpu else "cpu"
     if options["precision"] is None:
-        half = (tuned or on_gpu) and hardware.has_bfloat16(torch.device(options["accelerator"]))
+        half = tuned and hardware.has_bfloat16(torch.device(options["accelerator"]))
         options["precision"] = "bf16-mixed" if half else "32-true"
     if on_gpu and options["deterministic"] is None:
         options["deterministic"] = "warn"  # atomic additions would differ from run to run

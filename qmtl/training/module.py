@@ -18,7 +18,8 @@ from qmtl.models.model import Model
 from qmtl.models.network import built
 from qmtl.models.saved import SavedModel
 from qmtl.models.transfer import transfer
-from qmtl.scoring.predictions import Predictions
+from qmtl.scoring.predictions import Piece, Predictions
+from qmtl.training.callback import IDLE
 from qmtl.training.diagnostics import Diagnostics, from_all_ranks
 from qmtl.training.objective import Objective, labelled
 from qmtl.training.optimisation import WeightAverage, rate_factor, reseed
@@ -43,6 +44,7 @@ class MultitaskModule(pl.LightningModule):
     """
 
     model: Model
+    on_before_zero_grad = on_before_backward = on_after_backward = on_before_optimizer_step = IDLE
 
     def __init__(
         self,
@@ -95,9 +97,8 @@ class MultitaskModule(pl.LightningModule):
         if self.loss_settings[-1] and (not isinstance(self.network, QPM) or self.network.single_task):
             raise UserError("model.incompatibility_weight needs QPM, which measures each task in a basis")
         sketch = built(self.network, dict.fromkeys(data.modalities, 1), data.tasks)
-        parts = [name for name, _ in sketch.named_children()] + ["encoder"] * (
-            data.encoders.tuned and "text" in data.modalities
-        )
+        parts = [name for name, _ in sketch.named_children()]
+        parts += ["encoder"] if data.encoders.tuned and "text" in data.modalities else []
         if unknown := set(self.frozen_parts) - set(parts):
             raise UserError(
                 f"model.freeze: there is no part {', '.join(sorted(unknown))}; there are {', '.join(parts)}"
@@ -130,9 +131,8 @@ class MultitaskModule(pl.LightningModule):
         for name, parameter in self.model.named_parameters():
             if parameter.requires_grad:
                 rate = encoder_rate if name.startswith("text.") else self.learning_rate
-                groups.setdefault(
-                    (rate, self.weight_decay * name.endswith(("weight", "generator")) * (parameter.ndim > 1)), []
-                ).append(parameter)
+                is_matrix = name.endswith(("weight", "generator")) and parameter.ndim > 1
+                groups.setdefault((rate, self.weight_decay * is_matrix), []).append(parameter)
         if not groups:
             raise UserError("model.freeze leaves nothing to train")
         self.average.track([parameter for group in groups.values() for parameter in group])
@@ -197,13 +197,12 @@ class MultitaskModule(pl.LightningModule):
         self.on_test_start()
 
     def on_test_start(self) -> None:
-        self._evaluation, self._pieces = self._diagnostics(), list[tuple[np.ndarray, dict[str, np.ndarray]]]()
+        self._evaluation, self._pieces = self._diagnostics(), list[Piece]()
 
     def validation_step(self, batch: Batch) -> None:
         # Final scores are float32 on any hardware, so that a model card's can be reproduced.
-        with torch.autocast(
-            self.device.type, enabled=self.trainer.state.fn == "fit" and torch.is_autocast_enabled(self.device.type)
-        ):
+        mixed = self.trainer.state.fn == "fit" and torch.is_autocast_enabled(self.device.type)
+        with torch.autocast(self.device.type, enabled=mixed):
             output = self.model(batch)
         self._evaluation.update(output, labelled(batch.labels))
         self._pieces.append(_piece(batch, output))
@@ -230,8 +229,7 @@ class MultitaskModule(pl.LightningModule):
         """A split's predictions with every other modality absent, on this rank alone."""
         split, model = self.data.split(name), self.model.eval()
         batches = (split.batch(chunk).only([modality]).to(self.device) for chunk in split.chunks())
-        pieces = [_piece(batch, model(batch)) for batch in batches]
-        return Predictions.gather(self.data, name, model.tasks, pieces).calibrated(model.temperatures)
+        return self._gathered(name, [_piece(batch, model(batch)) for batch in batches])
 
     def record(self, values: dict[str, float]) -> None:
         """Straight to the loggers, by optimiser step. `self.log` would cost as much as a small step does."""
@@ -243,17 +241,15 @@ class MultitaskModule(pl.LightningModule):
 
     def _conclude(self, split: SplitName) -> None:
         pieces = [piece for pieces in from_all_ranks(self._pieces) for piece in pieces]
-        self.predictions = Predictions.gather(self.data, split, self.model.tasks, pieces).calibrated(
-            self.model.temperatures
-        )
-        self.scores = self.predictions.scores() | {
-            f"{split}/{name}": value for name, value in self._evaluation.compute().items()
-        }
+        self.predictions = self._gathered(split, pieces)
+        diagnostics = {f"{split}/{name}": value for name, value in self._evaluation.compute().items()}
+        self.scores = self.predictions.scores() | diagnostics
+
+    def _gathered(self, split: SplitName, pieces: list[Piece]) -> Predictions:
+        return Predictions.gather(self.data, split, self.model.tasks, pieces).calibrated(self.model.temperatures)
 
 
-def _piece(batch: Batch, output: Output) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """The labelled turns' places in their split, and their logits."""
+def _piece(batch: Batch, output: Output) -> Piece:
     chosen = labelled(batch.labels)
-    return batch.rows[chosen].cpu().numpy(), {
-        task: logits[chosen].cpu().numpy() for task, logits in output.logits.items()
-    }
+    logits = {task: values[chosen].cpu().numpy() for task, values in output.logits.items()}
+    return batch.rows[chosen].cpu().numpy(), logits

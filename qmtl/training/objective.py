@@ -54,9 +54,8 @@ class Objective(nn.Module):
         self.incompatibility = incompatibility
         losses = {}
         for task, labels in zip(data.tasks, data.split("train").labels.T, strict=True):
-            weights = np.bincount(labels[labels != NO_LABEL], minlength=len(task.classes)).clip(min=1) ** -float(
-                balance
-            )
+            counts = np.bincount(labels[labels != NO_LABEL], minlength=len(task.classes))
+            weights = counts.clip(min=1) ** -float(balance)
             keys = list(map(class_key, task.classes))
             for name, weight in class_weights.get(task.name, {}).items():
                 if class_key(name) not in keys:

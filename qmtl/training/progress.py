@@ -6,10 +6,11 @@ from typing import Any
 import pytorch_lightning as pl
 
 from qmtl import console
+from qmtl.training.callback import Callback
 from qmtl.training.module import MultitaskModule
 
 
-class Stopwatch(pl.Callback):
+class Stopwatch(Callback):
     """The seconds in each epoch's training steps."""
 
     def __init__(self) -> None:
@@ -23,7 +24,7 @@ class Stopwatch(pl.Callback):
         self.seconds[-1] = time.perf_counter() - self.started
 
 
-class Progress(pl.Callback):
+class Progress(Callback):
     def on_train_epoch_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         self.bar = console.progress(f"Epoch {trainer.current_epoch + 1}", int(trainer.num_training_batches), "batch")
 

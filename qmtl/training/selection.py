@@ -9,10 +9,11 @@ from torch import Tensor
 from qmtl.datamodule import ConversationData
 from qmtl.errors import UserError
 from qmtl.report.tables import SCORES
+from qmtl.training.callback import Callback
 from qmtl.training.module import MultitaskModule
 
 
-class BestEpoch(pl.Callback):
+class BestEpoch(Callback):
     """Keeps the weights of the best validation epoch.
 
     Args:
