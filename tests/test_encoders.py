@@ -111,14 +111,12 @@ def test_a_tuned_encoder_reads_a_conversation_causally(tmp_path, family):
     encoder, tokenize = TunedText(settings), TurnTokenizer(settings)
     encoder.make_trainable()
     turns = tokenize([Turn("", text, "a") for text in TEXTS[:30]])
-    whole = encoder.eval()(turns, [0, 30])
+    whole = encoder.eval()([turns])
     for stop in (1, 2, 11, 23):  # far enough to cross several windows
-        torch.testing.assert_close(
-            encoder([*turns[5:8], *turns[:stop]], [0, 3, 3 + stop])[3:], whole[:stop], atol=1e-4, rtol=0
-        )
-    assert not torch.allclose(encoder(turns[1:2], [0, 1])[0], whole[1], atol=1e-3)
+        torch.testing.assert_close(encoder([turns[5:8], turns[:stop]])[3:], whole[:stop], atol=1e-4, rtol=0)
+    assert not torch.allclose(encoder([turns[1:2]])[0], whole[1], atol=1e-3)
     plain = transformers.AutoModel.from_pretrained(tmp_path)(torch.tensor(turns[8:9])).last_hidden_state
-    torch.testing.assert_close(encoder(turns[8:9], [0, 1]), plain[:, 1:].mean(1), atol=1e-4, rtol=0)
+    torch.testing.assert_close(encoder([turns[8:9]]), plain[:, 1:].mean(1), atol=1e-4, rtol=0)
 
 
 def test_an_encoder_that_ignores_the_mask_is_refused_by_name(tmp_path):

@@ -1,6 +1,7 @@
 import csv
 import json
 import re
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -152,6 +153,23 @@ def test_features_too_large_to_hold_give_the_same_run(planted, tmp_path, monkeyp
     held = fit(tmp_path / "held", *planted, "--trainer.max_epochs", 2)
     monkeypatch.setattr("qmtl.data.split._RESIDENT_BYTES", 0)
     assert fit(tmp_path / "mapped", *planted, "--trainer.max_epochs", 2) == held
+
+
+@pytest.mark.parametrize("recipe", ["qpm", "classical", "tuned"])
+def test_a_step_never_waits_for_its_device(recipe, tiny, monkeypatch):
+    """A meta tensor has no values, so whatever would read one back from a GPU fails here."""
+    job = parse_job("fit", ["--config=demo", f"--config={tiny}", f"--config={recipe}"])
+    job.check_inputs()
+    job.module.trainer = pl.Trainer(accelerator="cpu", logger=False)
+    job.module.trainer.datamodule = job.data
+    job.data.setup("fit")
+    job.module.setup("fit")
+    module, batch = job.module.to("meta"), next(iter(job.data.train_dataloader())).to("meta")
+    with pytest.raises(RuntimeError, match="meta"):
+        batch.position.max().item()
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # it has no meta form
+    module.objective(module.model(batch), batch).backward()
+    assert all(parameter.grad.is_meta for parameter in module.model.network.heads.parameters())
 
 
 def test_work_is_shared_out_evenly():

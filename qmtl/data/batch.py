@@ -10,6 +10,11 @@ from torch import Tensor
 NO_LABEL = -100  # what cross_entropy ignores
 
 
+def send(values: Tensor, device: torch.device | str) -> Tensor:
+    """Copy to a device. A copy from the host need not wait for the GPU's queue, as by default it does."""
+    return values.to(device, non_blocking=values.is_cpu)
+
+
 @dataclass
 class Batch:
     offsets: Tensor  # (conversations + 1,): conversation c is turns offsets[c] to offsets[c + 1]
@@ -22,17 +27,17 @@ class Batch:
     rows: Tensor  # (turns,): each turn's place in its split
     words: Tensor | None = None  # (all the turns' tokens, width), for word-level models
     word_counts: Tensor | None = None  # (turns,)
-    tokens: list[list[int]] = field(default_factory=list)  # each turn's token ids, for a tuned encoder
+    tokens: list[list[list[int]]] = field(default_factory=list)  # ids by conversation and turn, for a tuned encoder
     step_labels: Tensor | None = None  # the labels of the whole step, over all ranks and accumulated batches
 
     def __len__(self) -> int:
         return len(self.position)
 
-    def to(self, device: torch.device | str, **options: Any) -> "Batch":
+    def to(self, device: torch.device | str) -> "Batch":
         def move(value: Any) -> Any:
             if isinstance(value, dict):
                 return {name: move(item) for name, item in value.items()}
-            return value.to(device, **options) if isinstance(value, Tensor) else value
+            return send(value, device) if isinstance(value, Tensor) else value
 
         return Batch(**{item.name: move(getattr(self, item.name)) for item in fields(self)})
 

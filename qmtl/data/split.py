@@ -8,7 +8,7 @@ from itertools import chain
 import numpy as np
 import torch
 
-from qmtl.data.batch import NO_LABEL, Batch
+from qmtl.data.batch import NO_LABEL, Batch, send
 from qmtl.data.schema import MAX_TURNS, Conversation, Task, Turn, class_key
 from qmtl.errors import UserError
 
@@ -107,13 +107,13 @@ class Split:
         """The batch of these conversations. For none, it is one unlabelled turn: an idle rank still takes its step."""
         idle = not len(conversations)
         rows = np.zeros(1, np.int64) if idle else self.rows(conversations)
-        index = torch.from_numpy(rows)
+        index, offsets = torch.from_numpy(rows), np.append(np.flatnonzero(self.position[rows] == 0), len(rows))
         if self._resident:
-            features = {name: held.index_select(0, index.to(held.device)) for name, held in self._resident.items()}
+            features = {name: held.index_select(0, send(index, held.device)) for name, held in self._resident.items()}
         else:
             features = {name: torch.from_numpy(vectors.dense(rows)) for name, vectors in self.features.items()}
         batch = Batch(
-            offsets=torch.from_numpy(np.append(np.flatnonzero(self.position[rows] == 0), len(rows))),
+            offsets=torch.from_numpy(offsets),
             position=torch.from_numpy(self.position[rows]),
             speaker=torch.from_numpy(self.speaker[rows]),
             features=features,
@@ -125,7 +125,7 @@ class Split:
         if self.words is not None:
             batch.words, batch.word_counts = map(torch.from_numpy, self.words.gather(rows))
         if self.tokens is not None:
-            batch.tokens = [self.tokens[row] for row in rows]
+            batch.tokens = [[self.tokens[row] for row in turns] for turns in np.split(rows, offsets[1:-1])]
             batch.present["text"] = torch.tensor([bool(self.turns[row].text) for row in rows])
         return batch
 

@@ -44,7 +44,11 @@ class Extractor(ABC, Generic[Settings]):
 
             transformers.AttentionInterface.register("qmtl_unmasked", unmasked_attention)
             model.set_attn_implementation("qmtl_unmasked")
-        return (model.encoder if model.config.is_encoder_decoder else model).to(self.device).eval()
+        return model.to(self.device).eval()
+
+    @property
+    def encoder(self) -> Any:
+        return self.model.encoder if self.model.config.is_encoder_decoder else self.model
 
     @abstractmethod
     def hashes(self, items: Sequence[str]) -> np.ndarray: ...
@@ -84,7 +88,7 @@ class TextExtractor(Extractor[TextEncoder]):
         for length, indices in by_length.items():
             for group in _groups(indices, math.ceil(self.batch_tokens / length)) if length else ():
                 ids = torch.tensor([tokens[index] for index in group], device=self.device)
-                hidden = self._layer(self.model(input_ids=ids, output_hidden_states=True).hidden_states)
+                hidden = self._layer(self.encoder(input_ids=ids, output_hidden_states=True).hidden_states)
                 for index, vectors in zip(group, self.pool(hidden.float()).cpu().numpy(), strict=True):
                     features[index] = vectors
         return features
@@ -175,7 +179,7 @@ class AudioExtractor(MediaExtractor[AudioEncoder]):
         for sound in inputs:
             prepared = self.processor(sound, sampling_rate=self.processor.sampling_rate, return_tensors="pt")
             signal = prepared[self.processor.model_input_names[0]].to(self.device, self.dtype)
-            hidden = self.model(signal).last_hidden_state[0]
+            hidden = self.encoder(signal).last_hidden_state[0]
             padded_to = getattr(self.processor, "n_samples", len(sound))  # Whisper always reads 30 s
             vectors.append(hidden[: math.ceil(len(hidden) * len(sound) / padded_to)].float().mean(0))
         return vectors

@@ -6,13 +6,13 @@ sequences are laid end to end, so the dense layers see no padding, and attention
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from qmtl.data.batch import send
 from qmtl.data.schema import Turn
 from qmtl.encoders import hub
 from qmtl.encoders.settings import Encoders
@@ -81,15 +81,14 @@ def block_causal_attention(
     value: Tensor,
     _: Tensor | None,
     *,
-    turns: list[Tensor],
+    masks: list[Tensor],
     scaling: float,
     sliding_window: int | None = None,
     **unused: Any,
 ) -> tuple[Tensor, None]:
-    """transformers' attention interface, over sequences laid end to end. `turns` numbers each sequence's tokens."""
-    sizes, outputs = [len(turn) for turn in turns], []
-    for turn, q, k, v in zip(turns, *(part[0].split(sizes, dim=1) for part in (query, key, value)), strict=True):
-        visible = turn[:, None] >= turn
+    """transformers' attention interface, over sequences laid end to end. Each has its own square mask."""
+    sizes, outputs = list(map(len, masks)), []
+    for visible, q, k, v in zip(masks, *(part[0].split(sizes, dim=1) for part in (query, key, value)), strict=True):
         if sliding_window:
             visible = visible.tril(sliding_window - 1).triu(1 - sliding_window)
         if q.device.type == "cpu":  # at these lengths, two products beat the CPU's fused kernel
@@ -123,37 +122,34 @@ class TunedText(nn.Module):
     def width(self) -> int:
         return self.encoder.config.hidden_size
 
-    def forward(self, tokens: list[list[int]], offsets: list[int]) -> Tensor:
-        sequences, turns, targets = [], [], []
-        for start, stop in pairwise(offsets):
-            lengths = [len(ids) - 1 for ids in tokens[start:stop]]  # only a window's first turn keeps its start token
+    def forward(self, conversations: list[list[list[int]]]) -> Tensor:
+        count = sum(map(len, conversations))
+        sequences, turns, targets, start = [], [], [], 0
+        for tokens in conversations:
+            lengths = [len(ids) - 1 for ids in tokens]  # only a window's first turn keeps its start token
             for first, fresh, end in windows(lengths, self.window - 1):
-                sequences.append(
-                    tokens[start][:1] + [token for ids in tokens[start + first : start + end] for token in ids[1:]]
-                )
+                sequences.append(tokens[0][:1] + [token for ids in tokens[first:end] for token in ids[1:]])
                 turn = np.arange(first, end).repeat(lengths[first:end])
                 turns.append(np.append(first, turn))
-                targets.append(np.append(len(tokens), np.where(turn >= fresh, start + turn, len(tokens))))
+                # An extra row takes the tokens that are only context.
+                targets.append(np.append(count, np.where(turn >= fresh, start + turn, count)))
+            start += len(tokens)
 
         def joined(pieces: Sequence[Any]) -> Tensor:
-            return torch.from_numpy(np.concatenate(pieces)).to(self.encoder.device)
+            return send(torch.from_numpy(np.concatenate(pieces)), self.encoder.device)
 
         ids, target = joined(sequences), joined(targets)
-        hidden = (
-            self.encoder(
-                input_ids=ids[None],
-                position_ids=joined([np.arange(len(turn)) for turn in turns])[None] + self.first_position,
-                token_type_ids=torch.zeros_like(ids)[None],
-                turns=joined(turns).split([len(turn) for turn in turns]),
-            )
-            .last_hidden_state[0]
-            .float()
-        )
-        weights = 1 / torch.bincount(target)[target]
+        hidden = self.encoder(
+            input_ids=ids[None],
+            position_ids=joined([np.arange(len(turn)) for turn in turns])[None] + self.first_position,
+            token_type_ids=torch.zeros_like(ids)[None],
+            masks=[turn[:, None] >= turn for turn in joined(turns).split(list(map(len, turns)))],
+        ).last_hidden_state[0]
+        sizes = target.new_zeros(count + 1).index_add(0, target, torch.ones_like(target))  # bincount waits for a GPU
+        weights = 1 / sizes[target]
         if self.mask_token is not None:
             weights = weights + (ids == self.mask_token)
-        # The extra row takes the tokens that are only context.
-        return hidden.new_zeros(len(tokens) + 1, self.width).index_add(0, target, hidden * weights[:, None])[:-1]
+        return weights.new_zeros(count + 1, self.width).index_add(0, target, hidden * weights[:, None])[:-1]
 
     def make_trainable(self) -> None:
         self._check_causal()
@@ -213,8 +209,8 @@ class TunedText(nn.Module):
         )
         self.eval()
         try:
-            alone = self([[5, 6, 7]], [0, 1])[0]
-            among_others = self([[5, 8, 9], [5, 6, 7], [5, 10, 11, 12]], [0, 1, 3])[1]
+            alone = self([[[5, 6, 7]]])[0]
+            among_others = self([[[5, 8, 9]], [[5, 6, 7], [5, 10, 11, 12]]])[1]
         except (TypeError, ValueError) as error:
             raise refusal from error
         if not torch.allclose(alone, among_others, atol=1e-3):

@@ -74,7 +74,7 @@ class Model(nn.Module):
                 present[name] = torch.zeros_like(batch.position, dtype=torch.bool)
                 features[name] = torch.zeros(len(batch), width, device=batch.position.device)
             elif name == "text" and self.text is not None:
-                present[name], features[name] = batch.present[name], self.text(batch.tokens, batch.offsets.tolist())
+                present[name], features[name] = batch.present[name], self.text(batch.tokens)
             else:
                 present[name], features[name] = batch.present[name], self.scalings[name](batch.features[name])
         words = None if batch.words is None else self.scalings["words"](batch.words)

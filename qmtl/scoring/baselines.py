@@ -35,7 +35,7 @@ def predict(name: str, data: ConversationData, wanted: Collection[SplitName]) ->
         allowed = class_masks(data, task)[splits["val"].source]
         candidates = _candidates(name, inputs["train"][labels != NO_LABEL], labels[labels != NO_LABEL], task)
         merits = [_score(task, val, np.where(allowed, candidate(inputs["val"]), -np.inf)) for candidate in candidates]
-        best = candidates[np.argmax(merits)]
+        best = candidates[merits.index(max(merits))]
         for split in wanted:
             logits[split][task.name] = best(inputs[split]).astype(np.float32)
     predictions = {split: Predictions(data, split, logits[split]) for split in wanted}
