@@ -1,10 +1,12 @@
 """The command line. Each command imports only what it needs, when it is called."""
 
+import gc
 import importlib.util
 import os
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from qmtl import __version__, console, interrupts
 from qmtl.errors import UserError
@@ -28,6 +30,17 @@ USAGE = "\n".join(
 )
 
 
+@contextmanager
+def importing() -> Iterator[None]:
+    """Keep the garbage collector off the libraries' objects. Searching them takes a sixth of the start-up."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def main(arguments: Sequence[str]) -> int:
     """Run a command and return its exit status."""
     name = arguments[0] if arguments else "--help"
@@ -41,7 +54,9 @@ def main(arguments: Sequence[str]) -> int:
             if importlib.util.find_spec(module.partition(".")[0]) is None:
                 raise UserError(f"QMTL_IMPORT names {module}, which is not on PYTHONPATH")
             importlib.import_module(module)
-        getattr(importlib.import_module(f"qmtl.cli.{COMMANDS[name][0]}"), f"{name}_command")(list(arguments[1:]))
+        with importing():
+            commands = importlib.import_module(f"qmtl.cli.{COMMANDS[name][0]}")
+        getattr(commands, f"{name}_command")(list(arguments[1:]))
     except SystemExit as stop:
         return stop.code if isinstance(stop.code, int) else 1
     except BrokenPipeError:

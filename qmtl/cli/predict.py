@@ -7,6 +7,7 @@ from pathlib import Path
 import yaml
 
 from qmtl import console, load
+from qmtl.cli import importing
 from qmtl.errors import UserError
 
 
@@ -43,7 +44,8 @@ def check_predict(arguments: list[str]) -> None:
 
 def predict_command(arguments: list[str]) -> None:
     options = _parse(arguments)
-    predictor = load(options.model, options.device)
+    with importing():
+        predictor = load(options.model, options.device)
     if options.text:
         predictions = iter(predictor.predict({"text": text, "conversation": "-"} for text in options.text))
     else:
