@@ -56,6 +56,7 @@ def test_a_table_of_one_column_keeps_its_commas(tmp_path):
     ("name", "content", "message"),
     [
         ("t.csv", "text,mood\nfine,up\nwell, well,up\n", "t.csv, row 3: more cells"),
+        ("t.csv", "id,text,mood\n1,broken\nin two,up\n", "t.csv, row 3: fewer cells"),
         ("t.csv", 'text,mood\n"open,up\nnext,down\n', "t.csv, row 2: a quote"),
         ("t.csv", "text,feeling\na,up\n", r"no column named mood \(found text, feeling\)"),
         ("t.csv", "text,mood,Mood\na,up,down\n", "mood appears twice"),
@@ -73,6 +74,14 @@ def test_bad_input_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)
     with pytest.raises(UserError, match=message):
         read(tmp_path / name)
+
+
+def test_a_short_row_is_read_unless_it_ends_before_its_content(tmp_path):
+    (path := tmp_path / "t.csv").write_text("id,text,mood\n1,a\n2,b,up\n")
+    assert read(path) == [["a", ""], ["b", "up"]]
+    path.write_text("id,text\n1,broken\nin two\n")
+    with pytest.raises(UserError, match="row 3: fewer cells"):
+        list(read_table(path, any_of=["text"]))
 
 
 def test_custom_labels_columns_and_paths(tmp_path):

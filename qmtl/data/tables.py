@@ -40,6 +40,7 @@ class Row(NamedTuple):
     file: str
     number: int
     cells: Mapping[str, Any]
+    lacks: int = 0  # how many cells it has fewer than the header
 
     def text(self, column: str) -> str:
         value = self.cells.get(column)
@@ -84,7 +85,7 @@ def read_table(path: Path, required: Collection[str] = (), any_of: Collection[st
         return header.records(_json_records(path))
     if suffix in (".xls", ".ods", ".pkl", ".pickle", ".gz", ".zip"):
         raise UserError(f"{path}: cannot read {suffix} files; save it as CSV, .xlsx, JSON Lines or Parquet")
-    return header.rows(_delimited_rows(path, header))
+    return header.unbroken(header.rows(_delimited_rows(path, header)))
 
 
 def open_text(path: Path) -> TextIO:
@@ -115,7 +116,10 @@ class _Header(NamedTuple):
 
     def fits(self, names: Iterable[object]) -> bool:
         folded = {fold(str(name)) for name in names}
-        return self.required <= folded and (not self.any_of or not self.any_of.isdisjoint(folded))
+        return self.required <= folded and self.has_content(folded)
+
+    def has_content(self, names: Iterable[str]) -> bool:
+        return not self.any_of or not self.any_of.isdisjoint(names)
 
     def missing(self, candidates: Iterable[Iterable[object]]) -> UserError:
         named = [[fold(str(cell))[:30] for cell in cells if cell] for cells in candidates]
@@ -138,11 +142,20 @@ class _Header(NamedTuple):
         if repeated := [name for name in names if name and names.count(name) > 1]:
             raise UserError(f"{file}, row {top[start][0]}: the column {repeated[0]} appears twice")
         for number, cells in chain(top[start + 1 :], table):
-            row = Row(file, number, dict(zip(names, cells, strict=False)))
+            row = Row(file, number, dict(zip(names, cells, strict=False)), max(0, len(names) - len(cells)))
             if not all(map(_blank, cells[len(names) :])):
                 raise row.error(f"more cells than the header's {len(names)}: put quotes around text with a separator")
             if not all(map(_blank, cells)) and not (isinstance(cells[0], str) and list(cells) == top[start][1]):
                 yield row
+
+    def unbroken(self, rows: Iterator[Row]) -> Iterator[Row]:
+        """A line may leave out its last, empty cells. It is refused if it looks like the rest of the line before."""
+        lacked = 0
+        for row in rows:
+            if row.lacks and ((lacked and len(row.cells) == lacked + 1) or not self.has_content(row.cells)):
+                raise row.error("fewer cells than the header: fill the row out, or quote text that has a line break")
+            lacked = row.lacks
+            yield row
 
     def records(self, records: Iterator[tuple[int, object]]) -> Iterator[Row]:
         names: set[str] = set()
