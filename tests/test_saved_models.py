@@ -140,12 +140,12 @@ def test_a_lora_model_holds_only_what_was_trained_and_merges_exactly(tuned):
     assert all("lora_" in name for name in names)
     saved = SavedModel.read(tuned / "run")
     merged, adapted = saved.restore().text, TunedText(saved.encoders)
-    tokens = [[2, 9, 8, 3], [2, 7, 3]]
-    before = adapted.eval()(tokens, [0, 2])
+    tokens = [[[2, 9, 8, 3], [2, 7, 3]]]
+    before = adapted.eval()(tokens)
     adapted.make_trainable()
     adapted.load_state_dict({name.removeprefix("text."): saved.weights[name] for name in names}, strict=False)
-    torch.testing.assert_close(merged(tokens, [0, 2]), adapted.eval()(tokens, [0, 2]), atol=1e-5, rtol=0)
-    assert not torch.allclose(merged(tokens, [0, 2]), before, atol=1e-4)
+    torch.testing.assert_close(merged(tokens), adapted.eval()(tokens), atol=1e-5, rtol=0)
+    assert not torch.allclose(merged(tokens), before, atol=1e-4)
 
 
 def test_items_that_a_model_trained_on_are_left_out_of_other_benchmarks(tuned, tmp_path, capsys):

@@ -1,4 +1,4 @@
-# MELD's text, with RoBERTa-base tuned. The recipe of meld-base.
+# MELD's text, with RoBERTa-base tuned.
 extends: tuned
 data:
   class_path: data_modules.MELD

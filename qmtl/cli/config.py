@@ -108,11 +108,12 @@ class JobParser(LightningCLI):
             raise UserError(_briefly(error)) from error
         except ValueError as error:  # jsonargparse wraps what a constructor raises
             raise _user_error(error) from error
-        out = os.environ.get("QMTL_OUT") or config["out"] or _new_folder(names)
+        out = Path(os.environ.get("QMTL_OUT") or config["out"] or _new_folder(names)).expanduser()
         del config["out"]
         _make_absolute(config["data"])
-        if config["init"] and Path(config["init"]).exists():
-            config["init"] = str(Path(config["init"]).absolute())
+        for section, key in ((config, "init"), (config["model"], "teacher")):
+            if section[key] and Path(section[key]).exists():
+                section[key] = str(Path(section[key]).absolute())
         if parsed.init != start:
             saved = SavedModel.read(parsed.init) if parsed.init else None
         data, options = parts.data, parts.trainer.as_dict()
@@ -120,20 +121,11 @@ class JobParser(LightningCLI):
         data.seed, data.max_epoch_steps = config["seed_everything"], options.pop("limit_train_batches")
         if data.seed < 0:
             raise UserError("seed_everything must be 0 or more")
+        job = Job(config, parts.model, data, options, parts.early_stopping, parts.wandb, out, saved, scoring_only)
         if not config["keep_seen"]:
             others = [SavedModel.read(config["leave_out"])] if config["leave_out"] else []
-            data.already_seen = [pair for model in (saved, *others) if model for pair in model.seen.items()]
-        return Job(
-            config,
-            parts.model,
-            data,
-            options,
-            parts.early_stopping,
-            parts.wandb,
-            Path(out).expanduser(),
-            saved,
-            scoring_only,
-        )
+            data.already_seen = [pair for model in (*job.ancestors, *others) for pair in model.seen.items()]
+        return job
 
 
 def _briefly(error: ArgumentError) -> str:

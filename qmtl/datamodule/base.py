@@ -184,10 +184,10 @@ class ConversationData(pl.LightningDataModule):
             for source, member in self.members.items()
         }
 
-    def digest(self) -> str:
+    def digest(self, names: Sequence[SplitName] = SPLITS) -> str:
         """Changes with anything in the splits that have been read: texts, speakers, labels, media files or vectors."""
         digest = xxhash.xxh3_64()
-        for split in (self.splits[name] for name in SPLITS if name in self.splits):
+        for split in (self.splits[name] for name in names if name in self.splits):
             lines = text_hashes([f"{turn.speaker}:{turn.text}" for turn in split.turns])
             for column in (split.labels, split.offsets, lines):
                 digest.update(column.tobytes())

@@ -34,6 +34,7 @@ class SavedModel:
     temperatures: dict[str, float] = field(default_factory=dict)
     seen: dict[str, np.ndarray] = field(default_factory=dict)  # by benchmark, what it and its ancestors trained on
     about: dict[str, Any] = field(default_factory=dict)  # for the model card
+    checksum: str = ""  # once it has been read from files
 
     def restore(self) -> Model:
         model = Model(self.network, self.tasks, self.widths, self.encoders)
@@ -79,7 +80,7 @@ class SavedModel:
                     "which is not one of qmtl's. "
                     "A model never imports code: if that class is yours, import its module first"
                 )
-            if config.pop("sha256") != _checksum(config, weights):
+            if (checksum := config.pop("sha256")) != _checksum(config, weights):
                 raise UserError(f"{folder} does not match its checksum: {WEIGHTS} or {CONFIG} is truncated or altered")
             tensors = safetensors.torch.load(weights)
             seen = {
@@ -89,9 +90,8 @@ class SavedModel:
             }
             tasks = [Task(**task | {"classes": tuple(task["classes"])}) for task in config["tasks"]]
             network, encoders = kind(**config["network"]["init_args"]), Encoders.from_dict(config["encoders"])
-            return cls(
-                network, tasks, dict(config["widths"]), encoders, tensors, config["temperatures"], seen, config["about"]
-            )
+            widths, temperatures = dict(config["widths"]), config["temperatures"]
+            return cls(network, tasks, widths, encoders, tensors, temperatures, seen, config["about"], checksum)
         except UserError:
             raise
         except (OSError, ValueError, KeyError, TypeError, RecursionError, safetensors.SafetensorError) as error:

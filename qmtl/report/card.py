@@ -20,6 +20,7 @@ def model_card(model: SavedModel) -> str:
         )
     tasks = [[task.name, ", ".join(task.classes)] for task in model.tasks]
     sees = "later turns too" if getattr(model.network, "lookahead", 0) else "earlier turns only"
+    teacher = ", with a teacher model's predictions beside the labels" if model.about.get("distilled") else ""
     return f"""---
 library_name: qmtl
 pipeline_tag: text-classification
@@ -36,7 +37,7 @@ Probabilities are calibrated on validation data.
 
 ## Data
 
-Trained on {markdown_text(" and ".join(dict.fromkeys(model.about["data"])))}.
+Trained on {markdown_text(" and ".join(dict.fromkeys(model.about["data"])))}{teacher}.
 {markdown_text(" ".join(model.about["terms"]))}
 
 ## Scores

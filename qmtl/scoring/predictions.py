@@ -131,6 +131,10 @@ class Predictions:
             self.data, self.split, {task: logits / temperatures.get(task, 1) for task, logits in self.logits.items()}
         )
 
+    @staticmethod
+    def path(run: Path, split: SplitName) -> Path:
+        return run / "predictions" / f"{split}.npz"
+
     def save(self, run: Path) -> None:
         buffer = io.BytesIO()
         ids = np.array([turn.id[:64].encode() for turn in self.data.split(self.split).turns])
@@ -141,11 +145,11 @@ class Predictions:
             ids=ids,
             **{f"logits/{task}": logits for task, logits in self.logits.items()},
         )
-        files.write(run / "predictions" / f"{self.split}.npz", buffer.getbuffer())
+        files.write(self.path(run, self.split), buffer.getbuffer())
 
     @classmethod
     def load(cls, run: Path, data: ConversationData, split: SplitName) -> "Predictions":
-        path = run / "predictions" / f"{split}.npz"
+        path = cls.path(run, split)
         with np.load(path) as stored:
             files.check_format(int(stored["format"]), FORMAT, path)
             return cls(data, split, {task.name: stored[f"logits/{task.name}"] for task in data.tasks})

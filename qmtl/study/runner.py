@@ -155,7 +155,7 @@ class Study:
         for fold in self.folds:
             data = self.data(self.arms[0], fold)
             folder = self._folder(Arm(name), fold, f"baseline-{data.digest()}")
-            if not (folder / "predictions" / f"{self.split}.npz").exists():
+            if not Predictions.path(folder, self.split).exists():
                 data.setup("fit")
                 baselines.predict(name, data, {"val", self.split})[self.split].save(folder)
             found.append([Predictions.load(folder, data, self.split)])

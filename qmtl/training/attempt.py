@@ -1,7 +1,7 @@
 """Running a job, from wherever its folder stands to a finished run."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -69,6 +69,7 @@ class _Attempt(Callback):
         if trainer.loggers:
             return
         summary.describe_coverage(self.data, self.job.splits)
+        self.module.setup(stage)  # a teacher can take minutes, and until now a signal stops the job at once
         self.held.enter_context(interrupts.deferred())
         tracked = tracking.tracked(self.job.wandb, self.job.out, self.folder.id, self.job.config)
         trainer.loggers = [self.history, *self.held.enter_context(tracked)]
@@ -97,14 +98,18 @@ class _Attempt(Callback):
         return self.module.scores
 
     def _save(self, saved: SavedModel, metrics: dict[str, float]) -> None:
-        start, out = self.job.start, self.job.out
-        saved.seen = dict(start.seen) if start else {}
-        for benchmark, hashes in self.data.fingerprints().items():
-            saved.seen[benchmark] = np.union1d(hashes, saved.seen.get(benchmark, hashes))
-        ancestors = start.about if start else {}
+        ancestors, out = self.job.ancestors, self.job.out
+        for seen in (*(model.seen for model in ancestors), self.data.fingerprints()):
+            for benchmark, hashes in seen.items():
+                saved.seen[benchmark] = np.union1d(hashes, saved.seen.get(benchmark, hashes))
+
+        def inherited(key: str, own: Iterable[str]) -> list[str]:
+            return list(dict.fromkeys([*(item for model in ancestors for item in model.about.get(key, [])), *own]))
+
         saved.about = {
-            "data": [*ancestors.get("data", []), *(member.benchmark for member in self.data.members.values())],
-            "terms": list(dict.fromkeys([*ancestors.get("terms", []), self.data.terms])),
+            "data": inherited("data", (member.benchmark for member in self.data.members.values())),
+            "terms": inherited("terms", [self.data.terms]),
+            "distilled": self.module.teacher is not None,
             "seed": self.data.seed,
             "metrics": metrics,
         }

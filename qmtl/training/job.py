@@ -35,6 +35,11 @@ class Job:
             return ("test",)
         return SPLITS if self.config["test"] and self.data.has_test else ("train", "val")
 
+    @property
+    def ancestors(self) -> list[SavedModel]:
+        """The models whose training data the scored model has learned from."""
+        return [model for model in (self.start, None if self.scoring_only else self.module.teacher) if model]
+
     def check(self) -> None:
         self.check_inputs()
         RunFolder(self.out).check(self.config)

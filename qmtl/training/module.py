@@ -1,6 +1,7 @@
 """The one LightningModule, which trains every network."""
 
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -21,6 +22,7 @@ from qmtl.models.transfer import transfer
 from qmtl.scoring.predictions import Piece, Predictions
 from qmtl.training.callback import IDLE
 from qmtl.training.diagnostics import Diagnostics, from_all_ranks
+from qmtl.training.distillation import check_teacher, teacher_predictions
 from qmtl.training.objective import Objective, labelled
 from qmtl.training.optimisation import WeightAverage, rate_factor, reseed
 
@@ -41,6 +43,8 @@ class MultitaskModule(pl.LightningModule):
         label_smoothing: The share of each label that is spread over all classes.
         incompatibility_weight: Adds the mean relative entropy to the loss: a penalty above 0, a reward below.
         freeze: Parts that are not trained: `encoder`, or a network's, such as channels, context, bases or heads.
+        teacher: A saved model to distil.
+        teacher_share: How much of the loss is agreement with the teacher, and not with the labels.
     """
 
     model: Model
@@ -60,11 +64,13 @@ class MultitaskModule(pl.LightningModule):
         label_smoothing: float = 0.0,
         incompatibility_weight: float = 0.0,
         freeze: list[str] | None = None,
+        teacher: str | None = None,
+        teacher_share: float = 0.75,
     ) -> None:
         super().__init__()
         check_range("model", 0, learning_rate=learning_rate, encoder_learning_rate=encoder_learning_rate)
         check_range("model", 0, weight_decay=weight_decay, averaging=averaging, class_balance=class_balance)
-        check_range("model", 0, 1, label_smoothing=label_smoothing)
+        check_range("model", 0, 1, label_smoothing=label_smoothing, teacher_share=teacher_share)
         for weights in (task_weights or {}, *(class_weights or {}).values()):
             check_range("model", 0, **{f"weights[{name}]": weight for name, weight in weights.items()})
         self.network = network or QPM()  # only its settings: the model builds its own
@@ -73,6 +79,7 @@ class MultitaskModule(pl.LightningModule):
         self.task_weights, self.class_weights = task_weights or {}, class_weights or {}
         self.loss_settings = class_balance, label_smoothing, incompatibility_weight
         self.frozen_parts = freeze or []
+        self.teacher_name, self.teacher_share = teacher, teacher_share
         self.parent: SavedModel | None = None  # to fine-tune
         self.average = WeightAverage()
         self.scores: dict[str, float] = {}  # of the latest evaluation
@@ -81,6 +88,10 @@ class MultitaskModule(pl.LightningModule):
     @property
     def data(self) -> ConversationData:
         return self.trainer.datamodule  # type: ignore[attr-defined]
+
+    @cached_property
+    def teacher(self) -> SavedModel | None:
+        return SavedModel.read(self.teacher_name) if self.teacher_name else None
 
     def check(self, data: ConversationData) -> None:
         """Find what would go wrong with this data, before anything is extracted or queued."""
@@ -103,6 +114,8 @@ class MultitaskModule(pl.LightningModule):
             raise UserError(
                 f"model.freeze: there is no part {', '.join(sorted(unknown))}; there are {', '.join(parts)}"
             )
+        if self.teacher is not None:
+            check_teacher(self.teacher, data)
         data.tasks = [replace(task, weight=self.task_weights.get(task.name, task.weight)) for task in data.tasks]
         self.objective = Objective(data, self.class_weights, *self.loss_settings)
 
@@ -110,6 +123,9 @@ class MultitaskModule(pl.LightningModule):
         if stage != "fit" or hasattr(self, "model"):
             return
         self.check(self.data)
+        if self.teacher is not None:
+            taught = teacher_predictions(self.teacher, self.data, self.trainer.strategy.root_device)
+            self.objective.learn_from(taught, self.teacher_share)
         train = self.data.split("train")
         widths = {name: train.features[name].width if name in train.features else 0 for name in self.data.modalities}
         reseed(self.device, self.data.seed)

@@ -13,7 +13,9 @@ from qmtl.datamodule import ConversationData
 from qmtl.errors import UserError
 from qmtl.models import Output
 from qmtl.models.blocks import Named
-from qmtl.scoring.predictions import class_masks
+from qmtl.scoring.predictions import Predictions, class_masks
+
+SOFTENING = 2  # the temperature at which a student is compared with its teacher
 
 
 class TaskLoss(nn.Module):
@@ -21,6 +23,7 @@ class TaskLoss(nn.Module):
 
     class_weights: Tensor
     allowed: Tensor
+    taught: Tensor | None  # (training turns, classes): the teacher's softened probabilities
 
     def __init__(self, weight: float, class_weights: np.ndarray, allowed: np.ndarray, smoothing: float) -> None:
         super().__init__()
@@ -28,15 +31,24 @@ class TaskLoss(nn.Module):
         # The extra, last weight is an unlabelled turn's.
         self.register_buffer("class_weights", torch.tensor([*class_weights, 0], dtype=torch.float32), persistent=False)
         self.register_buffer("allowed", torch.from_numpy(allowed), persistent=False)
+        self.register_buffer("taught", None, persistent=False)
+        self.teacher_share = 0.0
 
-    def forward(self, logits: Tensor, labels: Tensor, step_labels: Tensor, source: Tensor) -> Tensor:
+    def learn_from(self, logits: np.ndarray, source: np.ndarray, share: float) -> None:
+        softened = torch.from_numpy(logits / SOFTENING).masked_fill(~self.allowed[source], -torch.inf)
+        self.taught, self.teacher_share = softened.softmax(-1), share
+
+    def forward(self, logits: Tensor, labels: Tensor, step_labels: Tensor, batch: Batch) -> Tensor:
         if self.masked:
-            logits = logits.masked_fill(~self.allowed[source], -1e9)
+            logits = logits.masked_fill(~self.allowed[batch.source], -1e9)
         log_probabilities = logits.log_softmax(-1)
         losses = nn.functional.nll_loss(log_probabilities, labels, reduction="none")
         if self.smoothing:
-            allowed = self.allowed[source]
+            allowed = self.allowed[batch.source]
             losses = losses.lerp(-(log_probabilities * allowed).sum(-1) / allowed.sum(-1), self.smoothing)
+        if self.taught is not None:
+            surprise = -(self.taught[batch.rows] * (logits / SOFTENING).log_softmax(-1)).sum(-1)
+            losses = losses.lerp(surprise * SOFTENING**2, self.teacher_share)  # softening shrinks gradients by as much
         total = self.class_weights[step_labels.clamp(min=-1)].sum().clamp(min=quantum.FLOOR)
         return losses @ (self.class_weights[labels.clamp(min=-1)] * (self.weight / total))
 
@@ -66,12 +78,16 @@ class Objective(nn.Module):
             losses[task.name] = TaskLoss(task.weight, weights, class_masks(data, task), smoothing)
         self.losses = Named(losses)
 
+    def learn_from(self, teacher: Predictions, share: float) -> None:
+        for task, loss in self.losses:
+            loss.learn_from(teacher.logits[task], teacher.data.split("train").source, share)
+
     def forward(self, output: Output, batch: Batch) -> Tensor:
         """Summed over a step's batches and ranks, this is the step's loss."""
         step_labels = batch.labels if batch.step_labels is None else batch.step_labels
         members = [(logits, batch.labels.masked_fill(~mask[:, None], NO_LABEL)) for logits, mask in output.members]
         terms = [
-            loss(logits[task], labels[:, column], step_labels[:, column], batch.source)
+            loss(logits[task], labels[:, column], step_labels[:, column], batch)
             for logits, labels in members or [(output.logits, batch.labels)]
             for column, (task, loss) in enumerate(self.losses)
             if task in logits
