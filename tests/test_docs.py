@@ -56,6 +56,8 @@ def run(line, monkeypatch):
     if arguments[0] == "study":
         arguments += ["--seeds=2", "--dims=4"] if "--incompatibility" in arguments else ["--seeds=1"]
         arguments += ["--data.fold=0"] if "mustard" in arguments else []
+    if "meld-teacher" in arguments:  # the stand-in has two layers
+        arguments.append("--encoders.tuning.frozen_layers=1")
     if "--trainer.devices" in arguments:  # ranks rerun the program that started them, here pytest
         arguments[arguments.index("--trainer.devices") + 1] = "1"
     assert qmtl(*arguments, *BRIEFLY.get(arguments[0], [])) == 0, line
