@@ -59,6 +59,7 @@ def test_what_the_teacher_trained_on_counts_as_seen(tiny, tmp_path):
     assert set(SavedModel.read(tmp_path / "student").seen) == {"mustard/fold-0", "mustard/fold-1"}
 
 
-def test_a_teacher_must_know_every_class(teacher, tiny, refused):
+def test_a_teacher_must_exist_and_know_every_class(teacher, tiny, refused):
+    assert "model.teacher must be trained first" in refused("prepare", "--config=meld-distilled")
     message = refused("prepare", "--config=demo", f"--config={tiny}", f"--model.teacher={teacher}")
     assert "model.teacher has no sentiment class negative, neutral, positive" in message

@@ -91,7 +91,10 @@ class MultitaskModule(pl.LightningModule):
 
     @cached_property
     def teacher(self) -> SavedModel | None:
-        return SavedModel.read(self.teacher_name) if self.teacher_name else None
+        try:
+            return SavedModel.read(self.teacher_name) if self.teacher_name else None
+        except UserError as error:
+            raise UserError(f"model.teacher must be trained first: {error}") from error
 
     def check(self, data: ConversationData) -> None:
         """Find what would go wrong with this data, before anything is extracted or queued."""
