@@ -164,13 +164,12 @@ class QPM(Contextual):
     def measure(self, parts: Parts, bases: Tensor) -> Tensor:
         """Born's rule on rho = sum_k w_k |phi_k><phi_k|, in each basis: (turns, bases, d)."""
         phi = self.fuse(parts, rearrange(bases, "basis d outcome -> d (basis outcome)"))
-        intensities = quantum.intensity(phi).sum(2)
-        outcomes = einsum(self._scales(parts, intensities), intensities, "n k, n k v -> n v")
-        return outcomes.unflatten(-1, (len(bases), -1))
-
-    def _scales(self, parts: Parts, intensities: Tensor) -> Tensor:
-        """w_k / |phi_k|^2. In any basis, a ket's intensities add up to its squared norm."""
-        return parts.weights * (intensities.shape[-1] / self.dim) / intensities.sum(-1).clamp(min=quantum.FLOOR)
+        # Real and imaginary parts stay apart until the slots are mixed: real arithmetic is the faster.
+        squares = torch.view_as_real(phi).flatten(-2).square()
+        # In any basis, a ket's intensities add up to its squared norm.
+        scales = _scales(parts, squares.sum((2, 3)) / len(bases))
+        outcomes = einsum(scales, squares, "n k, n k path v -> n v")
+        return torch.add(*outcomes.unflatten(-1, (len(bases), -1, 2)).unbind(-1))
 
     def _fusion_terms(self, parts: Parts) -> dict[str, Tensor]:
         """Purity, each modality's share of the intensity, and the cross terms on top: constructive above 0."""
@@ -180,7 +179,7 @@ class QPM(Contextual):
         terms = {f"share/{name}": own[:, index] / total for index, (name, _) in enumerate(self.channels)}
         if self.interference and len(terms) > 1:
             terms["interference"] = ((intensities.sum(-1) * parts.weights).sum(-1) / total - 1) * ~parts.silent
-        return terms | {"purity": quantum.purity(quantum.mixture(phi.mT, self._scales(parts, intensities)))}
+        return terms | {"purity": quantum.purity(quantum.mixture(phi.mT, _scales(parts, intensities.sum(-1))))}
 
     def _references(self, parts: Parts, outcomes: Tensor, bases: Tensor) -> dict[str, Tensor]:
         """What makes a relative entropy readable."""
@@ -194,6 +193,11 @@ class QPM(Contextual):
             values[f"order_effect/{first}_to_{second}"] = (after_a - direct).abs().sum(-1) / 2
             values[f"commutator/{first}_to_{second}"] = quantum.commutator_norm(transitions[a, b]).expand(len(outcomes))
         return values
+
+
+def _scales(parts: Parts, squared_norms: Tensor) -> Tensor:
+    """w_k / |phi_k|^2."""
+    return parts.weights / squared_norms.clamp(min=quantum.FLOOR)
 
 
 @cache

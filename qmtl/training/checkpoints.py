@@ -24,6 +24,7 @@ from qmtl.training.selection import BestEpoch
 
 FORMAT = 1
 KEPT = 2
+_LOG_SECONDS = 5  # between rewrites of metrics.csv, whose rows are safe in the checkpoint
 
 
 def newest_checkpoint(folder: Path) -> dict[str, Any] | None:
@@ -66,7 +67,7 @@ class StopDuringEvaluation(Callback):
 class Checkpoints(Callback):
     def __init__(self, folder: Path, every_minutes: float, best: BestEpoch, history: History) -> None:
         self.folder, self.interval, self.best, self.history = folder, 60 * every_minutes, best, history
-        self.saved_at = time.monotonic()
+        self.saved_at, self.log_written_at = time.monotonic(), -float("inf")
 
     def on_fit_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         assert isinstance(module, MultitaskModule)
@@ -118,5 +119,7 @@ class Checkpoints(Callback):
         keep = sorted(path for path in self.folder.glob("step-*.ckpt") if path <= newest)[-KEPT:]
         for path in {*self.folder.glob("step-*.ckpt"), *self.folder.glob(".*.draft")} - set(keep):
             path.unlink()
-        self.history.write()
         self.saved_at = time.monotonic()
+        if interrupts.received or self.saved_at - self.log_written_at >= _LOG_SECONDS:
+            self.history.write()
+            self.log_written_at = self.saved_at

@@ -85,6 +85,13 @@ class MultitaskModule(pl.LightningModule):
         self.scores: dict[str, float] = {}  # of the latest evaluation
         self._step_diagnostics: Diagnostics | None = None
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Lightning notes each hook's name here, some 40 times a step, and nn.Module would search it for parameters.
+        if name == "_current_fx_name":
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
+
     @property
     def data(self) -> ConversationData:
         return self.trainer.datamodule  # type: ignore[attr-defined]
@@ -174,9 +181,8 @@ class MultitaskModule(pl.LightningModule):
         # Dropout and the learning rate are functions of the step, so a resumed run has no state to recover for them.
         reseed(self.device, self.data.seed, self.global_step, self.global_rank, part)
         if part == 0:
-            last = batch_idx + trainer.accumulate_grad_batches == trainer.num_training_batches
-            every: int = trainer.log_every_n_steps  # type: ignore[attr-defined]
-            if last or (every and (self.global_step + 1) % every == 0):
+            every: int = trainer.log_every_n_steps or self.data.epoch_steps  # type: ignore[attr-defined]
+            if (self.global_step + 1) % min(every, self.data.epoch_steps) == 0:  # at least once an epoch
                 self._step_diagnostics, self._step_loss = self._diagnostics(), 0.0
             if self.schedule == "linear":
                 limits = [(trainer.max_epochs or 0) * self.data.epoch_steps, trainer.max_steps]
@@ -192,7 +198,8 @@ class MultitaskModule(pl.LightningModule):
             self._step_diagnostics.update(output, labelled(batch.labels))
             self._step_loss += loss.item()
         # DDP averages over ranks and Lightning over accumulated batches, where these shares have to be added.
-        return loss * (self.trainer.world_size * self.trainer.accumulate_grad_batches)
+        shares = self.trainer.world_size * self.trainer.accumulate_grad_batches
+        return loss if shares == 1 else loss * shares
 
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
         if (batch_idx + 1) % self.trainer.accumulate_grad_batches:
