@@ -9,7 +9,14 @@ import time
 from functools import cache
 from pathlib import Path
 
+import psutil
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from data_modules import MELD
 from tests import made_up
+
+DIALOGUES = int(os.environ.get("QMTL_BENCH_DIALOGUES", 48))  # for tuning and prediction, whose baselines are slow
 
 
 @cache
@@ -37,6 +44,39 @@ def data_root(name):
     return str(makers[name](scratch()))
 
 
+def meld_dialogues(split, count=None):
+    """All of a split's dialogues, or about `count` of them, evenly spaced."""
+    everything = MELD(data_root("meld")).read(split)
+    return everything[:: max(1, len(everything) // count) if count else 1]
+
+
+def dialogue_table(path, dialogues):
+    rows = (
+        [number, turn.speaker, turn.text, turn.labels["sentiment"], turn.labels["emotion"]]
+        for number, turns in enumerate(dialogues)
+        for turn in turns
+    )
+    return made_up.write_table(path, [["conversation", "speaker", "text", "sentiment", "emotion"], *rows])
+
+
+def timed(name, *arguments):
+    elapsed, memory = command(*arguments)
+    report(name, elapsed, note=f"{memory:.0f} MB")
+
+
+def report_floor(ours, function, device, dtype=torch.float32, factor=1):
+    """The time that `function`'s matrix products would take at the rate of one large product."""
+    with FlopCounterMode(display=False) as counter:
+        function()
+    square = torch.randn(1024, 1024, device=device, dtype=dtype)
+    products = [lambda: (square @ square)[0, 0].item()]
+    if square.is_cpu and torch.backends.mkldnn.is_available():
+        products.append(lambda: torch.nn.functional.linear(square.to_mkldnn(), square))
+    rate = 2 * 1024**3 / min(best_of(10, *products))
+    floor = factor * counter.get_total_flops() / rate
+    report("  floor: its matrix products", floor, note=f"at {rate / 1e9:.0f} GFLOP/s; {ours / floor:.1f}x above it")
+
+
 def seconds(function):
     started = time.perf_counter()
     function()
@@ -53,8 +93,6 @@ def best_of(repeats, *functions):
 
 def command(*arguments, program=("-m", "qmtl"), copies=1, **environment):
     """Run a command to its end, and return its seconds and the peak of its own (not file-backed) memory, in MB."""
-    import psutil
-
     started, peak = time.perf_counter(), 0
     with tempfile.TemporaryFile("w+") as log:
         words = [sys.executable, *program, *map(str, arguments)]

@@ -1,13 +1,25 @@
 """meld-base, against transformers with the same encoder, precision and context."""
 
-import os
+from unittest.mock import patch
 
+import torch
 import transformers
 
 import qmtl
-from benchmarks.common import best_of, command, data_root, report, seconds
+from benchmarks.common import (
+    DIALOGUES,
+    best_of,
+    command,
+    dialogue_table,
+    meld_dialogues,
+    report,
+    report_floor,
+    scratch,
+    seconds,
+    timed,
+)
 from benchmarks.tuning import with_context
-from data_modules import MELD
+from qmtl import fast_cpu
 from qmtl.encoders import hub
 
 TEXT = "I can't believe we won!"
@@ -21,6 +33,7 @@ with torch.inference_mode():
 
 def main():
     predictor = qmtl.load("meld-base")
+    predictor.model.requires_grad_(False)  # or the counter of operations would ask for gradients
     encoder = predictor.model.encoders.text
     times = best_of(
         3,
@@ -29,8 +42,7 @@ def main():
     )
     report("qmtl predict --text, start to exit", *times, "bare transformers")
 
-    everything = MELD(data_root("meld")).read("test")
-    dialogues = everything[:: len(everything) // int(os.environ.get("QMTL_BENCH_DIALOGUES", 48))]
+    dialogues = meld_dialogues("test", DIALOGUES)
     tokenizer = hub.load("AutoTokenizer", encoder, truncation_side="left")
     model = hub.load("AutoModelForSequenceClassification", encoder)
     pipeline = transformers.pipeline("text-classification", model, tokenizer=tokenizer, batch_size=16, truncation=True)
@@ -46,3 +58,7 @@ def main():
         texts = sorted(with_context(conversations, tokenizer), key=len)
         times = seconds(lambda rows=rows: predictor.predict(rows)), seconds(lambda texts=texts: pipeline(texts))
         report(f"predict on {len(conversations)} {name}, {len(rows)} turns", *times, "pipeline, batched by length")
+        with patch.object(fast_cpu._Linear, "forward", torch.nn.Linear.forward):  # the counter cannot see into oneDNN
+            report_floor(times[0], lambda rows=rows: predictor.predict(rows), predictor.device)
+    table = dialogue_table(scratch() / "test.csv", meld_dialogues("test"))
+    timed("qmtl predict on every test dialogue, start to exit", "predict", "meld-base", table)

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.commands import timed
-from benchmarks.common import command, data_root, report, scratch, seconds
+from benchmarks.common import command, data_root, report, scratch, seconds, timed
 from data_modules import MELD
 from tests.made_up import write_table
 

@@ -1,38 +1,50 @@
 """Frozen-feature training on MELD: `qmtl fit` against a bare loop, against stock Lightning, and against its floor."""
 
+import copy
 import json
 import statistics
 
 import numpy as np
 import pytorch_lightning as pl
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.common import best_of, data_root, report, scratch, seconds
+from benchmarks.common import best_of, data_root, report, report_floor, scratch, seconds
 from qmtl import console, hardware
 from qmtl.cli.training import parse_job
 from qmtl.training.attempt import run_job
+from qmtl.training.callback import Callback
 from qmtl.training.diagnostics import Diagnostics
 from qmtl.training.objective import labelled
 
+EPOCHS = 12
+
+
+class BareEpochs(Callback):
+    """Times a bare loop after each of the job's epochs, so that a slow spell of the machine falls on both."""
+
+    def __init__(self, job):
+        self.job, self.seconds = job, []
+
+    def on_train_start(self, trainer, module):
+        self.epoch = bare_epoch(self.job, module.device)
+
+    def on_train_epoch_end(self, trainer, module):
+        self.seconds.append(seconds(self.epoch))
+
 
 def fitted(*flags):
-    """A finished job, and its median epoch."""
-    arguments = [
-        "--config=meld",
-        f"--data.root={data_root('meld')}",
-        "--trainer.max_epochs=6",
-        "--test=false",
-        f"--out={scratch()}",
-    ]
-    job = parse_job("fit", [*arguments, "--early_stopping.patience=6", *flags])
+    """A finished job, its median epoch, and the bare loop's."""
+    limits = [f"--trainer.max_epochs={EPOCHS}", f"--early_stopping.patience={EPOCHS}", "--test=false"]
+    job = parse_job("fit", ["--config=meld", f"--data.root={data_root('meld')}", f"--out={scratch()}", *limits, *flags])
+    job.trainer_options["callbacks"] = [bare := BareEpochs(job)]
     with console.quiet():
         run_job(job)
-    return job, statistics.median(json.loads((job.out / "timing.json").read_text())["epoch_seconds"])
+    ours = json.loads((job.out / "timing.json").read_text())["epoch_seconds"]
+    return job, statistics.median(ours), statistics.median(bare.seconds)
 
 
 def bare_epoch(job, device):
-    model, objective = job.module.model.to(device).train(), job.module.objective.to(device)
+    model, objective = copy.deepcopy(job.module.model).to(device).train(), job.module.objective.to(device)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 
     def epoch():
@@ -84,22 +96,12 @@ def diagnostics_seconds(job, device):
 def main():
     device = hardware.default_device()
     for name, flags in {"d = 64": [], "d = 256": ["--model.network.state_dim=64"]}.items():
-        job, ours = fitted(*flags)
-        bare, stock = (
-            statistics.median(seconds(epoch) for _ in range(6)) for epoch in (bare_epoch(job, device), stock_epoch(job))
-        )
+        job, ours, bare = fitted(*flags)
+        stock = statistics.median(map(seconds, [stock_epoch(job)] * 6))
         report(f"an epoch through qmtl fit, {name}", ours, bare, "bare loop")
         report("", ours, stock, "stock Lightning")
         logged = 1 + job.data.epoch_steps / job.trainer_options["log_every_n_steps"]
         cost = logged * diagnostics_seconds(job, device)
         report("  of which logging incompatibility", cost, note=f"{cost / ours:.1%}")
-        with FlopCounterMode(display=False) as counter:
-            bare_epoch(job, device)()
-        square = torch.randn(1024, 1024, device=device)
-        rate = 2 * 1024**3 / best_of(10, lambda square=square: (square @ square)[0, 0].item())[0]
-        # The counter takes a complex product for a real one, where it is four.
-        report(
-            "  floor: its matrix products, at most",
-            4 * counter.get_total_flops() / rate,
-            note=f"at {rate / 1e9:.0f} GFLOP/s",
-        )
+        # The counter takes a complex product for a real one, where it is four. So this floor is too high, if anything.
+        report_floor(ours, bare_epoch(job, device), device, factor=4)

@@ -5,19 +5,18 @@ sets how many dialogues, evenly spaced, make the epoch.
 """
 
 import json
-import os
 
 import peft
 import torch
 import transformers
 
-from benchmarks.common import data_root, report, scratch, seconds
-from data_modules import MELD
+from benchmarks.common import DIALOGUES, dialogue_table, meld_dialogues, report, report_floor, scratch, seconds
+from benchmarks.training import bare_epoch
 from qmtl import console, hardware
 from qmtl.cli.training import parse_job
 from qmtl.encoders import hub
+from qmtl.models.model import Model
 from qmtl.training.attempt import run_job
-from tests.made_up import write_table
 
 
 def with_context(conversations, tokenizer, window=None):
@@ -60,18 +59,9 @@ def trainer_epoch(job, conversations, window):
 
 
 def main():
-    everything = MELD(data_root("meld")).read("train")
-    conversations = everything[:: len(everything) // int(os.environ.get("QMTL_BENCH_DIALOGUES", 48))]
-    rows = [
-        [number, turn.speaker, turn.text, turn.labels["emotion"]]
-        for number, turns in enumerate(conversations)
-        for turn in turns
-    ]
-    header, folder = ["conversation", "speaker", "text", "emotion"], scratch()
-    train, val = (
-        write_table(folder / "train.csv", [header, *rows]),
-        write_table(folder / "val.csv", [header, *rows[:3]]),
-    )
+    conversations, folder = meld_dialogues("train", DIALOGUES), scratch()
+    train = dialogue_table(folder / "train.csv", conversations)
+    val = dialogue_table(folder / "val.csv", conversations[:1])
     flags = [
         f"--data.train={train}",
         f"--data.val={val}",
@@ -85,8 +75,14 @@ def main():
     (ours,) = json.loads((job.out / "timing.json").read_text())["epoch_seconds"]
     for window, name in ((None, "Trainer, whole past"), (4, "Trainer, 4 turns of past")):
         report(
-            f"a LoRA epoch of {len(conversations)} dialogues, {len(rows)} turns",
+            f"a LoRA epoch of {len(conversations)} dialogues, {sum(map(len, conversations))} turns",
             ours,
             trainer_epoch(job, conversations, window),
             name,
         )
+    device = hardware.default_device()
+    job.module.model = Model(job.module.network, job.data.tasks, {"text": 0}, job.data.encoders)
+    job.module.model.text.make_trainable()
+    dtype = torch.bfloat16 if hardware.has_bfloat16(device) else torch.float32
+    with torch.autocast(device.type, enabled=dtype == torch.bfloat16, cache_enabled=False):
+        report_floor(ours, bare_epoch(job, device), device, dtype)
