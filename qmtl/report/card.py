@@ -37,7 +37,7 @@ Probabilities are calibrated on validation data.
 
 ## Data
 
-Trained on {markdown_text(" and ".join(dict.fromkeys(model.about["data"])))}{teacher}.
+Trained on {markdown_text(" and ".join(model.about["data"]))}{teacher}.
 {markdown_text(" ".join(model.about["terms"]))}
 
 ## Scores
