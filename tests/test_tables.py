@@ -2,6 +2,7 @@ import json
 
 import datasets
 import openpyxl
+import pandas
 import pytest
 
 from data_modules import Custom
@@ -45,6 +46,18 @@ def test_other_formats(tmp_path):
     dataset.save_to_disk(tmp_path / "saved")
     for name in ("t.xlsx", "t.jsonl", "t.json", "t.parquet", "saved"):
         assert read(tmp_path / name) == ROWS[1:], name
+
+
+def test_tables_in_memory():
+    records = [{"Text": text, "mood": mood or None} for text, mood in ROWS[1:]]
+    dataset = datasets.Dataset.from_list(records[::-1])
+    dataset = dataset.cast_column("mood", datasets.ClassLabel(names=["up", "down"])).select([3, 2, 1, 0])
+    frame = pandas.DataFrame(records)
+    for table in (records, dataset, frame, frame.convert_dtypes(), frame.astype({"mood": "category"})):
+        assert read(table) == ROWS[1:]
+    assert [row.text("text") for row in read_table(["a", "", "text"], any_of=["text"])] == ["a", "", "text"]
+    with pytest.raises(UserError, match="input, row 2: expected an object"):
+        read([records[0], 3])
 
 
 def test_a_table_of_one_column_keeps_its_commas(tmp_path):

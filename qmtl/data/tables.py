@@ -31,6 +31,7 @@ _ENCODINGS = (
     "gb18030",
 )
 
+Source = str | Path | Iterable[Mapping[str, Any] | str]
 Numbered = Iterator[tuple[int, Sequence[Any]]]
 
 
@@ -71,8 +72,14 @@ class Row(NamedTuple):
         return UserError(f"{self.file}, row {self.number}: {problem}")
 
 
-def read_table(path: Path, required: Collection[str] = (), any_of: Collection[str] = ()) -> Iterator[Row]:
-    """Stream the rows that are not blank. The header is the first row with all `required` columns and `any_of`."""
+def read_table(source: Source, required: Collection[str] = (), any_of: Collection[str] = ()) -> Iterator[Row]:
+    """Stream the rows that are not blank. The header is the first row with all `required` columns and `any_of`.
+
+    `source` is a file, or a table in memory: a DataFrame, a `datasets.Dataset`, or mappings or texts, one for each row.
+    """
+    if not isinstance(source, str | Path):
+        return _Header(Path("input"), frozenset(required), frozenset(any_of)).records(_held_records(source))
+    path = Path(source)
     if not path.exists():
         raise UserError(f"{path} does not exist")
     header = _Header(path, frozenset(required), frozenset(any_of))
@@ -259,12 +266,26 @@ def _arrow_rows(path: Path) -> Numbered:
     except (OSError, ValueError) as error:
         raise UserError(f"{path} is neither a Parquet file nor one split saved by `datasets`: {error}") from error
 
-    def cell(feature: object, value: Any) -> Any:
-        if isinstance(feature, datasets.ClassLabel):
+    yield 0, list(features)
+    for number, record in enumerate(_named_labels(features, batches), 1):
+        yield number, list(record.values())
+
+
+def _named_labels(features: Mapping[str, Any], batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
+    def cell(feature: Any, value: Any) -> Any:
+        if isinstance(value, list) and hasattr(getattr(feature, "feature", None), "names"):
+            return [cell(feature.feature, item) for item in value]
+        if hasattr(feature, "names"):  # a ClassLabel
             return feature.names[value] if value is not None and value >= 0 else None
         return value
 
-    yield 0, list(features)
-    records = chain.from_iterable(batch.to_pylist() for batch in batches)
-    for number, record in enumerate(records, 1):
-        yield number, [cell(feature, record[name]) for name, feature in features.items()]
+    for record in chain.from_iterable(batch.to_pylist() for batch in batches):
+        yield {name: cell(feature, record[name]) for name, feature in features.items()}
+
+
+def _held_records(table: Any) -> Iterator[tuple[int, object]]:
+    if hasattr(table, "iterrows"):  # a DataFrame iterates over its column names, and has several kinds of "missing"
+        table = table.astype(object).where(table.notna(), None).to_dict("records")
+    elif hasattr(table, "features"):
+        table = _named_labels(table.features, table.with_format("arrow").iter(1024))
+    return enumerate(({"text": record} if isinstance(record, str) else record for record in table), 1)
