@@ -29,9 +29,7 @@ def workspace(tiny, demo_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     stand_ins = {Encoders().audio.name: "audio", Encoders().vision.name: "vision"}
-    monkeypatch.setattr(
-        hub, "_locate", lambda name, _: Path(name) if Path(name).is_dir() else tiny.parent / stand_ins.get(name, "text")
-    )
+    monkeypatch.setattr(hub, "_downloaded", lambda encoder: tiny.parent / stand_ins.get(encoder.name, "text"))
     made_up.meld(Path("data/meld"))
     made_up.mustard(Path("data/mustard"), clips=9)
     made_up.memotion(Path("data/memotion"))

@@ -1,7 +1,7 @@
 """The feature cache: a folder of immutable Arrow shards for each encoder and its settings, keyed by content.
 
 Processes coordinate through file locks alone. Ranks and unrelated jobs therefore share the work in the same way, and
-no collective waits while it is done.
+no collective waits while it is done. A shard's name ends in its checksum, which is checked before it is used.
 """
 
 import json
@@ -9,11 +9,14 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 import xxhash
 from filelock import FileLock, Timeout
 
@@ -21,29 +24,37 @@ from qmtl import console, files
 from qmtl.data.split import Vectors
 from qmtl.encoders import hub
 from qmtl.encoders.frozen import Extractor, Features
+from qmtl.encoders.settings import Encoder
 from qmtl.errors import UserError
 
-FORMAT = 1  # raise it when the same settings come to give other features
+FORMAT = 2  # raise it when the same settings come to give other features
+
+
+def cached_bytes(encoder: Encoder, dtype: torch.dtype) -> int:
+    size = 0
+    for path in _folder(encoder.modality, encoder, dtype).glob("*.arrow"):
+        with suppress(OSError):
+            size += path.stat().st_size
+    return size
+
+
+def _folder(stream: str, encoder: Encoder, dtype: torch.dtype) -> Path:
+    settings = asdict(encoder) | {"name": None, "words": None}
+    settings |= {"revision": hub.identity(encoder), "precision": str(dtype)}
+    digest = xxhash.xxh3_64_hexdigest(json.dumps([FORMAT, settings], sort_keys=True).encode())
+    return files.cache_folder() / "features" / f"{stream}-{digest}"
 
 
 class FeatureCache:
     def __init__(self, stream: str, extractor: Extractor[Any]) -> None:
         self.stream, self.extractor = stream, extractor
-        settings = asdict(extractor.settings)
-        settings |= {
-            "name": None,
-            "words": None,
-            "revision": hub.identity(extractor.settings),
-            "precision": str(extractor.dtype),
-        }
-        digest = xxhash.xxh3_64_hexdigest(json.dumps([FORMAT, settings], sort_keys=True).encode())
-        self.folder = files.cache_folder() / "features" / f"{stream}-{digest}"
+        self.folder = _folder(stream, extractor.settings, extractor.dtype)
         self.width = 0
-        self.failures: dict[int, str] = {}
-        self._opened: set[str] = set()
+        self.failures: dict[int, str] = {0: "missing"}
+        self._opened: set[Path] = set()
+        self._unchecked: dict[Path, tuple[pa.Buffer, np.ndarray]] = {}  # shards not needed so far, and their keys
         self._blocks: list[np.ndarray] = []
         self._keys, self._spans = np.zeros(1, np.uint64), np.zeros((1, 3), np.int64)  # key 0: no item
-        self._refresh()
 
     def missing(self, items: Sequence[str], keys: np.ndarray) -> dict[int, str]:
         """The distinct items that are not cached yet."""
@@ -67,16 +78,17 @@ class FeatureCache:
                     bar.update(len(lots.pop(lot)))
                 if lots:
                     time.sleep(0.1)
-        self._refresh()
 
     def vectors(self, keys: np.ndarray) -> Vectors:
+        if not self._holds(keys).all():
+            raise UserError(f"features written to the cache {self.folder} are gone or damaged: check its disk")
         return Vectors(self._blocks, self._spans[np.searchsorted(self._keys, keys)], self.width)
 
     def _holds(self, keys: np.ndarray) -> np.ndarray:
-        return self._keys[np.searchsorted(self._keys, keys).clip(max=len(self._keys) - 1)] == keys
+        self._take_in(keys)
+        return _among(self._keys, keys)
 
     def _fill_lot(self, keys: np.ndarray, items: dict[int, str]) -> None:
-        self._refresh()
         keys = keys[~self._holds(keys)]
         for start in range(0, len(keys), self.extractor.shard_size):
             shard = keys[start : start + self.extractor.shard_size]
@@ -95,31 +107,56 @@ class FeatureCache:
                 "failure": [item if isinstance(item, str) else "" for item in features],
             }
         )
-        with files.replacing(self.folder / f"{uuid.uuid4().hex}.arrow") as draft, draft.open("wb") as file:
-            writer = ArrowWriter(stream=file)
-            writer.write_table(table, writer_batch_size=len(table))
-            writer.finalize(close_stream=False)
+        stream = pa.BufferOutputStream()
+        writer = ArrowWriter(stream=stream)
+        writer.write_table(table, writer_batch_size=len(table))
+        writer.finalize(close_stream=False)
+        content = memoryview(stream.getvalue())
+        files.write(self.folder / f"{uuid.uuid4().hex}-{xxhash.xxh3_64_hexdigest(content)}.arrow", content)
 
-    def _refresh(self) -> None:
-        """Map the shards that have appeared since the last look."""
-        keys, spans = [self._keys], [self._spans]
-        for path in self.folder.glob("*.arrow"):
-            if path.name in self._opened:
+    def _take_in(self, wanted: np.ndarray) -> None:
+        """Check and index the shards that hold any of these keys. The rest of a large cache is never read."""
+        for path in set(self.folder.glob("*.arrow")) - self._opened:
+            self._opened.add(path)
+            with suppress(OSError), pa.memory_map(str(path)) as file:
+                content = file.read_buffer()
+                try:
+                    self._unchecked[path] = content, _parsed(content)["key"].to_numpy()
+                except (pa.ArrowException, OSError, ValueError, KeyError, StopIteration):
+                    _discard(path)
+        keys, spans, wanted = [self._keys], [self._spans], np.sort(wanted)
+        for path, (content, its_keys) in list(self._unchecked.items()):
+            if not len(wanted) or not _among(wanted, its_keys).any():
                 continue
-            self._opened.add(path.name)
-            try:
-                with pa.memory_map(str(path)) as file:
-                    shard = pa.ipc.open_stream(file).read_next_batch()
-            except (pa.ArrowException, OSError, StopIteration):
-                continue  # a damaged shard's items count as missing, and are extracted again
+            del self._unchecked[path]
+            if not path.stem.endswith(xxhash.xxh3_64_hexdigest(content)):
+                _discard(path)
+                continue
+            shard = _parsed(content)
             self.width = max(self.width, int(shard["width"].to_numpy().max()))
             width = max(self.width, 1)
             edges = shard["values"].offsets.to_numpy() // width
-            keys.append(shard["key"].to_numpy())
+            keys.append(its_keys)
             spans.append(np.stack([np.full(len(shard), len(self._blocks)), edges[:-1], edges[1:]], axis=1))
             self._blocks.append(shard["values"].values.to_numpy().reshape(-1, width))
             for row in np.flatnonzero(np.diff(edges) == 0):
-                self.failures[int(keys[-1][row])] = shard["failure"][row].as_py()
+                self.failures[int(its_keys[row])] = shard["failure"][row].as_py()
         if len(keys) > 1:
             self._keys, first = np.unique(np.concatenate(keys), return_index=True)
             self._spans = np.concatenate(spans)[first]
+
+
+def _parsed(content: pa.Buffer) -> pa.RecordBatch:
+    shard = pa.ipc.open_stream(content).read_next_batch()
+    shard.validate()
+    return shard
+
+
+def _among(ordered: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    return ordered[np.searchsorted(ordered, keys).clip(max=len(ordered) - 1)] == keys
+
+
+def _discard(shard: Path) -> None:
+    console.say(f"The cache's {shard} is damaged: its items are extracted again")
+    with suppress(OSError):
+        shard.unlink()

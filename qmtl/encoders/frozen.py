@@ -4,6 +4,7 @@ Nothing is ever padded to its neighbour's length, so an item's features do not d
 """
 
 import math
+import os
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -138,6 +139,8 @@ class MediaExtractor(Extractor[Settings]):
         from qmtl.data.media import UnusableMedia
 
         def attempt(path: str) -> Any:
+            if not os.path.exists(path):  # noqa: PTH110
+                return "missing"
             try:
                 return self.read(path)
             except UnusableMedia as error:

@@ -25,13 +25,15 @@ def file_hashes(paths: Sequence[str]) -> np.ndarray:
     """0 stands for a file that cannot be read. Gigabytes of clips are read again only once one of them is touched."""
     stamps = [(path, *_stamp(path)) for path in paths]
     memo = files.cache_folder() / "hashes" / xxhash.xxh3_128_hexdigest(repr(stamps).encode())
-    if memo.exists():
-        return np.fromfile(memo, np.uint64)
+    with suppress(OSError):
+        if (kept := memo.read_bytes())[:8] == xxhash.xxh3_64_digest(kept[8:]):
+            return np.frombuffer(kept, np.uint64, offset=8).copy()
     with ThreadPoolExecutor(8) as pool:
         hashes = np.fromiter(pool.map(_file_hash, paths), np.uint64)
-    if sum(stamp[1] for stamp in stamps) >= _REMEMBERED_FROM:
+    sizes = np.array([stamp[1] for stamp in stamps])
+    if sizes.sum() >= _REMEMBERED_FROM and hashes[sizes > 0].all():  # a failure to read may pass
         with suppress(UserError):  # a cache shared read-only still serves
-            files.write(memo, hashes.tobytes())
+            files.write(memo, xxhash.xxh3_64_digest(hashes.tobytes()) + hashes.tobytes())
     return hashes
 
 

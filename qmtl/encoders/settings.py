@@ -1,7 +1,7 @@
 """Which encoder reads each modality, and how. These are the `encoders` section of a recipe."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from qmtl.errors import check_range
 
@@ -14,13 +14,14 @@ class TextEncoder:
     Args:
         name: A Hugging Face model's name, or a folder.
         revision: A branch, tag or commit. A saved model records the commit, or a folder's hash.
-        precision: Of extraction. `auto` is bfloat16 where the hardware computes in it.
+        precision: Of extraction. `auto` is that of features in the cache, or bfloat16 if the hardware has it.
         layer: Which layer of a frozen encoder is read. By default five sixths of the way up: the top ones serve
             the pretraining task.
         max_tokens: Where a turn is cut.
         words: Keep every token's vector too, for word-level models.
     """
 
+    modality: ClassVar[str] = "text"
     name: str = "FacebookAI/roberta-base"
     revision: str | None = None
     precision: Precision = "auto"
@@ -35,10 +36,11 @@ class AudioEncoder:
     Args:
         name: A Hugging Face model's name, or a folder.
         revision: A branch, tag or commit.
-        precision: Of extraction. `auto` is bfloat16 where the hardware computes in it.
+        precision: Of extraction. `auto` is that of features in the cache, or bfloat16 if the hardware has it.
         max_seconds: Where a clip is cut.
     """
 
+    modality: ClassVar[str] = "audio"
     name: str = "openai/whisper-tiny"
     revision: str | None = None
     precision: Precision = "auto"
@@ -51,11 +53,12 @@ class VisionEncoder:
     Args:
         name: A Hugging Face model's name, or a folder.
         revision: A branch, tag or commit.
-        precision: Of extraction. `auto` is bfloat16 where the hardware computes in it.
+        precision: Of extraction. `auto` is that of features in the cache, or bfloat16 if the hardware has it.
         max_seconds: Where a clip is cut.
         frames: How many frames of a clip or an animation are averaged.
     """
 
+    modality: ClassVar[str] = "vision"
     name: str = "facebook/dinov2-small"
     revision: str | None = None
     precision: Precision = "auto"
@@ -83,6 +86,11 @@ class Tuning:
     dropout: float = 0.1
     template: str = "{speaker}: {text}"
     window: int = 512
+
+    @property
+    def longest_turn(self) -> int:
+        """In tokens. It leaves room in a window for the template and for context."""
+        return self.window // 2 - 16
 
 
 @dataclass

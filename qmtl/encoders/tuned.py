@@ -29,7 +29,7 @@ class TurnTokenizer:
     def __init__(self, encoders: Encoders) -> None:
         self.tokenizer = hub.load("AutoTokenizer", encoders.text)
         self.parts = encoders.tuning.template.split("{mask}")
-        self.limit = min(encoders.text.max_tokens, encoders.tuning.window // 2 - 16)
+        self.limit = min(encoders.text.max_tokens, encoders.tuning.longest_turn)
         if len(self.parts) > 2 or "{text}" not in self.parts[0]:
             raise UserError("encoders.tuning.template needs {text}, and may have one {mask} after it")
         if self.tokenizer.cls_token_id is None or self.tokenizer.sep_token_id is None:
