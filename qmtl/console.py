@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 
 from tqdm import tqdm
 
@@ -29,6 +30,11 @@ def quiet() -> Iterator[None]:
 def say(message: str) -> None:
     if rank() == 0 and not _quiet:
         tqdm.write(message, file=sys.stderr)
+
+
+@cache
+def say_once(message: str) -> None:
+    say(message)
 
 
 def progress(description: str, total: int | None, unit: str, *, shown: bool = True) -> tqdm:

@@ -1,9 +1,13 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from PIL import Image
 
 from qmtl.data.media import UnusableMedia, read_frames, read_sound
 from tests.made_up import clip
+
+CASES = Path(__file__).with_name("cases")
 
 
 @pytest.mark.parametrize(
@@ -52,3 +56,11 @@ def test_a_playlist_posing_as_a_clip_opens_nothing_else(tmp_path):
     (tmp_path / "list.mp4").write_text("ffconcat version 1.0\nfile other.mp4\n")
     with pytest.raises(UnusableMedia):
         read_sound(str(tmp_path / "list.mp4"), 16000, 30)
+
+
+def test_a_tiled_picture_is_read_whole():
+    assert [frame.size for frame in read_frames(str(CASES / "tiled.heic"), 4, 30)] == [(1536, 1024)]
+
+
+def test_a_tag_in_another_encoding_does_not_cost_the_sound():
+    assert len(read_sound(str(CASES / "latin1_tag.wav"), 16000, 30)) == 16000

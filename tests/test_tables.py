@@ -1,4 +1,6 @@
+import gzip
 import json
+from pathlib import Path
 
 import datasets
 import openpyxl
@@ -6,11 +8,13 @@ import pandas
 import pytest
 
 from data_modules import Custom
-from qmtl.data import schema, tables
+from qmtl import console
+from qmtl.data import schema, tables, text_files
 from qmtl.data.tables import read_table
 from qmtl.errors import UserError
 from tests.made_up import write_table
 
+CASES = Path(__file__).with_name("cases")
 ROWS = [["text", "mood"], ["café, “he” said; so", "up"], ["NA", "down"], ["None", ""], ['two\nlines "quoted"', "up"]]
 
 
@@ -60,6 +64,113 @@ def test_tables_in_memory():
         read([records[0], 3])
 
 
+def column(source, name="text", required=(), **options):
+    return [row.text(name) for row in read_table(source, required, ["text", 1] if required else ["text"], **options)]
+
+
+@pytest.mark.parametrize("encoding", ["cp950", "cp949", "cp1250"])
+def test_a_guessed_encoding_is_right_and_shown(encoding, capsys):
+    path = CASES / f"{encoding}.csv"
+    texts = [line.split(",")[0] for line in path.read_text(encoding).splitlines()[1:]]
+    console.say_once.cache_clear()
+    assert column(path) == texts
+    assert texts[0] in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Bugün çok güzel bir gündü değil mi", "cp1254"),
+        ("Σήμερα ήταν ωραία μέρα", "cp1253"),
+        ("كان اليوم جميلا جدا", "cp1256"),
+        ("วันนี้อากาศดีมาก", "cp874"),
+        ("mañana será otro día", "cp1252"),
+        ("Non so perché il caffè è così amaro ma lo berrò più tardi in città", "cp1252"),
+    ],
+)
+def test_code_pages(tmp_path, text, encoding):
+    (tmp_path / "t.csv").write_text(f"text,mood\n{text},up\n", encoding)
+    assert column(tmp_path / "t.csv") == [text]
+
+
+def test_a_named_encoding_settles_it(tmp_path):
+    (path := tmp_path / "t.csv").write_text("text\nnaïve\n", "mac-roman")
+    assert column(path, encoding="mac-roman") == ["naïve"]
+    for encoding, message in (("utf-8", "not utf-8 text"), ("klingon", "no encoding named")):
+        with pytest.raises(UserError, match=message):
+            column(path, encoding=encoding)
+
+
+@pytest.mark.parametrize("name", ["stray_quotes.csv", "stray_quotes_short_row.tsv"])
+def test_stray_quotes_swallow_no_rows(name):
+    assert column(CASES / name, "id") == list(map(str, range(20)))
+
+
+@pytest.mark.parametrize("delimiter", ",\t")
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_quoted_line_break_is_no_stray_quote(tmp_path, delimiter, order):
+    rows = [["text", "mood"], ["fine", "up"], ["Well, then\nbye", "up"], ["Well\nthen, bye", "down"]]
+    for kept in ([0, 1, 2], [0, 1, 3]):
+        path = write_table(tmp_path / "t.csv", [rows[row][::order] for row in kept], delimiter=delimiter)
+        assert read(path) == [rows[row] for row in kept[1:]]
+
+
+def test_headers_totals_and_units_are_not_data(tmp_path, capsys):
+    assert column(CASES / "two_files_joined.csv", "y") == list("pnpn")
+    assert column(CASES / "total_row.csv") == ["hi", "ho", "hu", "he"]
+    assert "row 6 is skipped" in capsys.readouterr().err
+    rows = [["text", "mood"], ["(words)", "(1-5)"], ["Total", 1], ["Mood", "Text"], ["down", "b"]]
+    assert read(write_table(tmp_path / "t.csv", rows)) == [["Total", "1"], ["b", "down"]]
+
+
+def test_merged_cells_hold_their_value_in_each_row():
+    assert column(CASES / "merged_cells.xlsx", "conversation") == list("11122")
+
+
+def test_files_without_a_header(tmp_path):
+    assert column(CASES / "no_header.tsv", 2, [1, 2]) == ["joy", "anger"] * 10
+    assert column(write_table(tmp_path / "t.csv", ROWS), 1, [1, 2]) == [text for text, _ in ROWS[1:]]
+    assert len(column(CASES / "one_per_line.txt")) == 3
+    (tmp_path / "t.txt").write_text('"So, then\n\ntext\n')
+    assert column(tmp_path / "t.txt") == ['"So, then', "text"]
+    assert column(tmp_path / "t.txt", "id") == ["0", "2"]
+    with pytest.raises(UserError, match="no header row"):
+        column(CASES / "no_header.tsv")
+    with pytest.raises(UserError, match="no column 3: it has 2"):
+        column(CASES / "no_header.tsv", 1, [1, 3])
+
+
+def test_one_column_keeps_every_row(tmp_path):
+    (tmp_path / "t.csv").write_text('text\na\n""\ntext\nb\n\nTotal\n')
+    assert column(tmp_path / "t.csv") == ["a", "", "text", "b", "Total"]
+
+
+def test_compressed_files(tmp_path, monkeypatch):
+    (path := tmp_path / "t.csv.gz").write_bytes(gzip.compress(write_table(tmp_path / "t.csv", ROWS).read_bytes()))
+    assert read(path) == ROWS[1:]
+    monkeypatch.setattr(text_files, "MAX_UNPACKED", 10)
+    with pytest.raises(UserError, match="unpacks to over"):
+        read(path)
+
+
+def test_a_clip_is_named_as_one():
+    with pytest.raises(UserError, match="not a table: it holds audio/wav"):
+        read(CASES / "latin1_tag.wav")
+
+
+def test_json_documents(tmp_path):
+    assert len(column(CASES / "pretty_object.json")) == 2
+    for document, name, values in [
+        ({"text": "a", "vector": [[1, 2]]}, "text", ["a"]),
+        ({"k1": {"text": "a"}, "k2": {"text": "b"}}, "id", ["k1", "k2"]),
+        ({"train": [{"text": "a"}], "test": [{"text": "b"}]}, "split", ["train", "test"]),
+        ([{"dialog": ["a", "b"], "mood": [1, 2]}], "mood", ["1", "2"]),
+        ([{"turns": ["a", "b"], "mood": 1}], "mood", ["", "1"]),
+    ]:
+        (tmp_path / "t.json").write_text(json.dumps(document, indent=1))
+        assert column(tmp_path / "t.json", name) == values
+
+
 def test_a_table_of_one_column_keeps_its_commas(tmp_path):
     (tmp_path / "t.csv").write_text('text\nwell, well; well\n"a, b"\n')
     assert [row.text("text") for row in read_table(tmp_path / "t.csv", any_of=["text"])] == ["well, well; well", "a, b"]
@@ -73,7 +184,7 @@ def test_a_table_of_one_column_keeps_its_commas(tmp_path):
         ("t.csv", 'text,mood\n"open,up\nnext,down\n', "t.csv, row 2: a quote"),
         ("t.csv", "text,feeling\na,up\n", r"no column named mood \(found text, feeling\)"),
         ("t.csv", "text,mood,Mood\na,up,down\n", "mood appears twice"),
-        ("t.csv", "", "empty"),
+        ("t.csv", "", "is empty"),
         ("t.csv", f"text,mood\n{'a' * (tables.MAX_CELL + 1)},up\n", "row 2: a cell is over"),
         ("t.jsonl", '{"text": "a", "mood": "up"}\n{"text": ', "t.jsonl, row 2: not valid JSON"),
         ("t.jsonl", '{"text": ' + "[" * 100_000, "row 1: not valid JSON"),

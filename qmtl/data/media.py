@@ -7,10 +7,13 @@ from typing import Any
 
 import av
 import numpy as np
+import pi_heif
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 MAX_PIXELS = 120_000_000
 _ENOUGH = 720  # pixels on the shorter side, for any usual encoder
+
+pi_heif.register_heif_opener()  # FFmpeg gives a phone's picture as its separate tiles
 
 
 class UnusableMedia(Exception):
@@ -41,12 +44,13 @@ def read_frames(path: str, count: int, max_seconds: float) -> list[Image.Image]:
         with Image.open(path) as image:
             _check_size(*image.size)
             image.draft(None, (_ENOUGH, _ENOUGH))  # a large JPEG is decoded straight at a fraction of its size
-            # A camera's MPO file holds previews or depth maps, not an animation.
-            length = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
-            return [_picture(image, index) for index in _spread(length, count)]
+            # A camera's file holds previews or depth maps beside the picture, not an animation.
+            if image.format in ("MPO", "HEIF"):
+                return [_picture(image, image.tell())]
+            return [_picture(image, index) for index in _spread(getattr(image, "n_frames", 1), count)]
     except UnidentifiedImageError:
         return _video_frames(path, count, max_seconds)
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, Image.DecompressionBombError) as error:
         raise UnusableMedia(f"damaged picture: {error}") from error
 
 
@@ -100,7 +104,8 @@ def _check_size(width: int, height: int) -> None:
 def _container(path: str) -> Iterator[Any]:
     try:
         # With no protocol allowed, a playlist posing as a clip cannot fetch an address or another file.
-        with open(path, "rb") as file, av.open(file, options={"protocol_whitelist": "none"}) as container:  # noqa: PTH123
+        options = {"protocol_whitelist": "none"}
+        with open(path, "rb") as file, av.open(file, options=options, metadata_errors="ignore") as container:  # noqa: PTH123
             yield container
     except (av.FFmpegError, OSError, ValueError) as error:
         raise UnusableMedia(f"cannot be decoded: {getattr(error, 'strerror', error)}") from error

@@ -112,7 +112,7 @@ def unpack(archive: Path, target: Path) -> None:
         for inner in sorted(draft.rglob("[!.]*.tar.gz")):
             _extract(inner, inner.parent)
             inner.unlink()
-    except (tarfile.TarError, zipfile.BadZipFile, OSError, EOFError) as error:
+    except (tarfile.TarError, zipfile.BadZipFile, KeyError, OSError, EOFError) as error:
         shutil.rmtree(draft, ignore_errors=True)
         raise UserError(f"cannot unpack {archive}: {error}") from error
     draft.rename(target)
@@ -121,5 +121,14 @@ def unpack(archive: Path, target: Path) -> None:
 def _extract(archive: Path, folder: Path) -> None:
     if archive.suffix == ".zip":
         shutil.unpack_archive(archive, folder, "zip")
-    else:
-        shutil.unpack_archive(archive, folder, "gztar", filter="data")
+        return
+    # Only plain files are written, under their own names. tarfile's filters would need Python 3.11.4.
+    with tarfile.open(archive, "r:gz") as members:
+        for member in members:
+            target = (folder / member.name).resolve()
+            if not target.is_relative_to(folder.resolve()):
+                raise tarfile.TarError(f"{member.name} would land outside the folder")
+            if (member.isfile() or member.islnk()) and (content := members.extractfile(member)):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with target.open("wb") as file:
+                    shutil.copyfileobj(content, file)
