@@ -1,0 +1,23 @@
+"""The released models, on their real encoder, answer as they did in the release."""
+
+import json
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants, try_to_load_from_cache
+
+import qmtl
+from tests.examples import offline_hub
+from tests.release.compare import assert_holds
+
+ENCODER, COMMIT = "FacebookAI/roberta-base", "e2da8e2f811d1448a5b465c236feacd80ffbac7b"
+GOLDEN = json.loads(Path(__file__).with_name("released.json").read_text())
+
+
+@pytest.mark.parametrize("name", ["meld-base", "affect-base"])
+def test_a_released_model_predicts_the_same(name):
+    if not isinstance(try_to_load_from_cache(ENCODER, "model.safetensors", revision=COMMIT), str):
+        pytest.skip(f"{ENCODER} is not in the Hugging Face cache: `qmtl predict {name} --text Hello` downloads it")
+    with offline_hub(constants.HF_HUB_CACHE):
+        found = qmtl.load(name).predict(GOLDEN["rows"])
+    assert_holds([found[int(answer["id"])] for answer in GOLDEN[name]], GOLDEN[name])
