@@ -38,7 +38,7 @@ class Extractor(ABC, Generic[Settings]):
 
     @cached_property
     def model(self) -> Any:
-        model = hub.load("AutoModel", self.settings, dtype=self.dtype)
+        model = hub.load("AutoModel", self.settings, dtype=self.dtype).requires_grad_(False)
         use_onednn(model)
         if self.device.type == "cpu" and self.dtype == torch.bfloat16 and model.config.model_type in _UNMASKED:
             import transformers
@@ -132,7 +132,8 @@ class MediaExtractor(Extractor[Settings]):
     def read(self, path: str) -> Any: ...
 
     @abstractmethod
-    def encode(self, inputs: list[Any]) -> list[Tensor]: ...
+    def encode(self, inputs: list[Any]) -> list[Tensor]:
+        """Each item's vectors, (count, width)."""
 
     @torch.inference_mode()
     def __call__(self, items: Sequence[str]) -> list[Features]:
@@ -157,9 +158,7 @@ class MediaExtractor(Extractor[Settings]):
                     inputs = [next(decoded) for _ in group]
                     usable = [item for item in inputs if not isinstance(item, str)]
                     vectors = iter(self.encode(usable) if usable else ())
-                    features += [
-                        item if isinstance(item, str) else next(vectors)[None].cpu().numpy() for item in inputs
-                    ]
+                    features += [item if isinstance(item, str) else next(vectors).cpu().numpy() for item in inputs]
         return features
 
 
@@ -184,7 +183,7 @@ class AudioExtractor(MediaExtractor[AudioEncoder]):
             signal = prepared[self.processor.model_input_names[0]].to(self.device, self.dtype)
             hidden = self.encoder(signal).last_hidden_state[0]
             padded_to = getattr(self.processor, "n_samples", len(sound))  # Whisper always reads 30 s
-            vectors.append(hidden[: math.ceil(len(hidden) * len(sound) / padded_to)].float().mean(0))
+            vectors.append(hidden[: math.ceil(len(hidden) * len(sound) / padded_to)].float().mean(0, keepdim=True))
         return vectors
 
 
@@ -206,9 +205,13 @@ class VisionExtractor(MediaExtractor[VisionEncoder]):
         if len({frames.shape[1:] for frames in inputs}) > 1:  # some processors keep the aspect ratio
             return [self.encode([frames])[0] for frames in inputs]
         batches = torch.cat(inputs).to(self.device, self.dtype).split(self.batch_items)
-        hidden = torch.cat([model(pixel_values=pixels).last_hidden_state.float() for pixels in batches])
-        pooled = hidden.mean((2, 3)) if hidden.ndim == 4 else hidden.mean(1)  # a feature map, or tokens
-        return [frames.mean(0) for frames in pooled.split([len(frames) for frames in inputs])]
+        vectors = torch.cat([pooled(model(pixel_values=pixels).last_hidden_state) for pixels in batches])
+        return [frames.mean(0, keepdim=True) for frames in vectors.split([len(frames) for frames in inputs])]
+
+
+def pooled(hidden: Tensor) -> Tensor:
+    """The mean of a feature map, or of tokens, in float32."""
+    return hidden.float().mean((2, 3) if hidden.ndim == 4 else 1)
 
 
 def extractor(stream: str, encoders: Encoders, device: torch.device) -> Extractor[Any]:
