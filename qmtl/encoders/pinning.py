@@ -94,7 +94,7 @@ def _token_limit(text: TextEncoder) -> int:
 def _idle(encoders: Encoders) -> Iterator[str]:
     """Changed settings that the method ignores. They are only named, since a study's other arms may read them."""
     every = [item.name for item in fields(Tuning) if item.name != "method"]
-    ignored = {"frozen": every, "full": ["rank", "scale"], "lora": []}[encoders.tuning.method]
+    ignored = {"frozen": every, "full": ["rank", "scale", "precision"], "lora": []}[encoders.tuning.method]
     yield from (f"encoders.tuning.{name}" for name in ignored if _changed(encoders.tuning, name))
     if encoders.tuned:
         yield from (f"encoders.text.{name}" for name in ("layer", "precision") if _changed(encoders.text, name))

@@ -70,13 +70,17 @@ class VisionEncoder:
 class Tuning:
     """
     Args:
-        method: How the text encoder is trained.
+        method: How the encoders are trained.
         rank: Of the LoRA matrices.
         scale: What their product is multiplied by (alpha / rank).
         frozen_layers: How many of the lowest layers are left alone.
         dropout: Inside the encoder.
         template: How a turn is written out. It may name {speaker}, {text} and the encoder's {mask} token.
         window: The most tokens in one sequence. A longer conversation is read in overlapping windows.
+        modalities: Whose encoders are trained: any of text, audio and vision.
+        precision: Of the published weights under LoRA, in scoring and prediction too. bfloat16 halves their memory.
+        checkpointing: Compute each layer again in the backward pass, which saves memory and costs time.
+        offline: A turn sees later turns too, as in many published figures. The encoder must be bidirectional.
     """
 
     method: Literal["frozen", "lora", "full"] = "frozen"
@@ -86,6 +90,10 @@ class Tuning:
     dropout: float = 0.1
     template: str = "{speaker}: {text}"
     window: int = 512
+    modalities: list[Literal["text", "audio", "vision"]] = field(default_factory=lambda: ["text"])
+    precision: Literal["float32", "bfloat16"] = "float32"
+    checkpointing: bool = False
+    offline: bool = False
 
     @property
     def longest_turn(self) -> int:

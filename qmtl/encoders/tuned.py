@@ -1,49 +1,56 @@
 """A text encoder that is trained, reading each conversation once.
 
-A conversation is one sequence under a block-causal mask: a token sees its own turn and earlier ones. A batch's
-sequences are laid end to end, so the dense layers see no padding, and attention runs on each sequence by itself.
+A conversation is one sequence. In a bidirectional encoder a token sees its own turn and earlier ones, and in a decoder
+it sees earlier tokens. A batch's sequences are laid end to end.
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from qmtl import hardware
 from qmtl.data.batch import send
 from qmtl.data.schema import Turn
 from qmtl.encoders import hub
+from qmtl.encoders.attention import Layout, padded_size
 from qmtl.encoders.settings import Encoders
+from qmtl.encoders.tuning import TunedEncoder
 from qmtl.errors import UserError
-from qmtl.fast_cpu import Dropout, use_onednn
 
-_ATTENTION = "qmtl_block_causal"
 _FIELD = re.compile(r"\{(speaker|text|mask)\}")
+_TOKENS_AT_ONCE = 16_384
 
 
 class TurnTokenizer:
-    """A turn's token ids: the template filled in, between the start token and a separator."""
+    """A turn's token ids: the template filled in, between the start token and a separator or a line break."""
 
     def __init__(self, encoders: Encoders) -> None:
-        self.tokenizer = hub.load("AutoTokenizer", encoders.text)
+        self.tokenizer = tokenizer = hub.load("AutoTokenizer", encoders.text)
         self.parts = encoders.tuning.template.split("{mask}")
         self.limit = min(encoders.text.max_tokens, encoders.tuning.longest_turn)
         if len(self.parts) > 2 or "{text}" not in self.parts[0]:
             raise UserError("encoders.tuning.template needs {text}, and may have one {mask} after it")
-        if self.tokenizer.cls_token_id is None or self.tokenizer.sep_token_id is None:
+        if len(self.parts) == 2 and tokenizer.mask_token_id is None:
+            raise UserError(f"encoders.tuning.template has a {{mask}}, and {encoders.text.name} has no mask token")
+        self.start, self.end = tokenizer.cls_token_id, tokenizer.sep_token_id
+        if self.start is None or self.end is None:
+            self.start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+            self.end = [tokenizer.eos_token_id, *tokenizer("\n", add_special_tokens=False).input_ids][-1]
+        if self.start is None or self.end is None:
             raise UserError(f"the encoder {encoders.text.name!r} cannot be tuned: it has no start and separator tokens")
 
     def __call__(self, turns: Sequence[Turn]) -> list[list[int]]:
-        start, separator = [self.tokenizer.cls_token_id], [self.tokenizer.sep_token_id]
         # The mask token is put in by its id: in a user's text, its spelling is only text.
         bodies = self._encode(self.parts[0], turns, self.limit)
         if len(self.parts) == 1:
-            return [start + body + separator for body in bodies]
+            return [[self.start, *body, self.end] for body in bodies]
         tails = self._encode(self.parts[1], turns, 8)
         return [
-            start + body + [self.tokenizer.mask_token_id] + tail + separator
+            [self.start, *body, self.tokenizer.mask_token_id, *tail, self.end]
             for body, tail in zip(bodies, tails, strict=True)
         ]
 
@@ -74,144 +81,100 @@ def windows(lengths: Sequence[int], limit: int) -> Iterator[tuple[int, int, int]
     yield first, fresh, len(lengths)
 
 
-def block_causal_attention(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    _: Tensor | None,
-    *,
-    masks: list[Tensor],
-    scaling: float,
-    sliding_window: int | None = None,
-    **unused: Any,
-) -> tuple[Tensor, None]:
-    """transformers' attention interface, over sequences laid end to end. Each has its own square mask."""
-    sizes, outputs = list(map(len, masks)), []
-    for visible, q, k, v in zip(masks, *(part[0].split(sizes, dim=1) for part in (query, key, value)), strict=True):
-        if sliding_window:
-            visible = visible.tril(sliding_window - 1).triu(1 - sliding_window)
-        if q.device.type == "cpu":  # at these lengths, two products beat the CPU's fused kernel
-            bias = torch.where(visible, 0, -torch.inf).to(q.dtype)
-            output = torch.baddbmm(bias, q, k.mT, alpha=scaling).softmax(-1) @ v
-        else:
-            output = nn.functional.scaled_dot_product_attention(q[None], k[None], v[None], visible, scale=scaling)[0]
-        outputs.append(output.transpose(0, 1))
-    return torch.cat(outputs)[None], None
+class _Window(NamedTuple):
+    """One sequence. Each field has a value for each token."""
+
+    ids: np.ndarray
+    stages: np.ndarray  # a token sees those at no later stage
+    targets: np.ndarray  # the turn of the batch that it counts towards
+    weights: np.ndarray  # and how much: 0 for what is only context
 
 
-class TunedText(nn.Module):
-    """Turns' token ids to one vector each: the mean of its tokens, plus its mask token's if the template has one."""
+_PADDING = _Window(*np.zeros((4, 1), np.int64))
 
-    def __init__(self, encoders: Encoders) -> None:
-        import transformers
 
-        super().__init__()
-        self.name, self.tuning = encoders.text.name, encoders.tuning
-        transformers.AttentionInterface.register(_ATTENTION, block_causal_attention)
-        self.encoder = hub.load("AutoModel", encoders.text, dtype=torch.float32, attn_implementation=_ATTENTION)
-        self.encoder.requires_grad_(False)
-        self.encoder.pooler = None
+class TunedText(TunedEncoder):
+    """A turn's vector is the mean of its tokens', plus that of its mask token, or of its last token in a decoder."""
+
+    def __init__(self, encoders: Encoders, device: torch.device = hardware.CPU, mixed: bool = False) -> None:
+        super().__init__(encoders.text, encoders.tuning, device, mixed)
+        config, embeddings = self.encoder.config, getattr(self.encoder, "embeddings", None)
+        if config.is_encoder_decoder:
+            raise self._refusal("it is an encoder and a decoder")
+        # A decoder's last layer has a few dimensions far larger than the rest.
+        self.standardised = self.decoder = any(getattr(part, "is_causal", False) for part in self.encoder.modules())
+        if self.decoder and self.tuning.offline:
+            raise UserError(f"encoders.tuning.offline needs a bidirectional encoder, and {self.name} is a decoder")
+        if self.decoder:
+            config.use_cache, config.pad_token_id = False, None  # GPT-2 would wait for the GPU to look for padding
+        self.has_token_types = hasattr(embeddings, "token_type_embeddings")
         # RoBERTa counts positions from after its padding token.
-        self.first_position = getattr(getattr(self.encoder, "embeddings", None), "padding_idx", -1) + 1
-        self.window = min(self.tuning.window, self.encoder.config.max_position_embeddings - self.first_position)
+        self.first_position = getattr(embeddings, "padding_idx", -1) + 1
+        positions = getattr(config, "max_position_embeddings", 2**31)
+        self.window = min(self.tuning.window, positions - self.first_position)
         has_mask = "{mask}" in self.tuning.template
         self.mask_token = hub.load("AutoTokenizer", encoders.text).mask_token_id if has_mask else None
 
-    @property
-    def width(self) -> int:
-        return self.encoder.config.hidden_size
+    def forward(self, conversations: Sequence[Sequence[list[int]]]) -> Tensor:
+        vectors = torch.zeros(sum(map(len, conversations)), self.width, device=self.device)
+        held, size = list[_Window](), 0
+        for window in self._windows(conversations):
+            if held and size + len(window.ids) > _TOKENS_AT_ONCE:
+                vectors, held, size = self._add(vectors, held), [], 0
+            held.append(window)
+            size += len(window.ids)
+        return self._add(vectors, held)
 
-    def forward(self, conversations: list[list[list[int]]]) -> Tensor:
-        count = sum(map(len, conversations))
-        sequences, turns, targets, start = [], [], [], 0
+    def make_trainable(self) -> None:
+        self._check_isolation()
+        super().make_trainable()
+
+    def _windows(self, conversations: Sequence[Sequence[list[int]]]) -> Iterator[_Window]:
+        start = 0
         for tokens in conversations:
             lengths = [len(ids) - 1 for ids in tokens]  # only a window's first turn keeps its start token
             for first, fresh, end in windows(lengths, self.window - 1):
-                sequences.append(tokens[0][:1] + [token for ids in tokens[first:end] for token in ids[1:]])
-                turn = np.arange(first, end).repeat(lengths[first:end])
-                turns.append(np.append(first, turn))
-                # An extra row takes the tokens that are only context.
-                targets.append(np.append(count, np.where(turn >= fresh, start + turn, count)))
+                ids = np.array(tokens[0][:1] + [token for ids in tokens[first:end] for token in ids[1:]])
+                sizes = np.array(lengths[first:end])
+                turn = np.append(first, np.arange(first, end).repeat(sizes))
+                weights = np.append(0, (1 / sizes).repeat(sizes)) + (ids == self.mask_token)
+                weights[sizes.cumsum()] += self.decoder
+                stages = np.arange(len(ids)) if self.decoder else turn * (not self.tuning.offline)
+                yield _Window(ids, stages, start + turn, weights * (turn >= fresh))
             start += len(tokens)
 
-        def joined(pieces: Sequence[Any]) -> Tensor:
-            return send(torch.from_numpy(np.concatenate(pieces)), self.encoder.device)
-
-        ids, target = joined(sequences), joined(targets)
+    def _add(self, vectors: Tensor, held: list[_Window]) -> Tensor:
+        """Read these windows in one pass, and add each token's share to its turn's vector."""
+        device, size = self.device, sum(len(window.ids) for window in held)
+        # Float32 training on a CPU gains little from few shapes, and padding would move a stored run's dropout.
+        if not (device.type == "cpu" and self.training and not torch.is_autocast_enabled("cpu")):
+            held = held + [_PADDING] * (padded_size(size, device) - size)
+        ids, stages, targets, weights = zip(*held, strict=True)
+        positions = [np.arange(len(part)) + self.first_position for part in ids]
+        numbers = send(torch.from_numpy(np.stack(list(map(np.concatenate, (ids, positions, targets))))), device)
+        options: dict[str, Any] = {"token_type_ids": torch.zeros_like(numbers[:1])} if self.has_token_types else {}
         hidden = self.encoder(
-            input_ids=ids[None],
-            position_ids=joined([np.arange(len(turn)) for turn in turns])[None] + self.first_position,
-            token_type_ids=torch.zeros_like(ids)[None],
-            masks=[turn[:, None] >= turn for turn in joined(turns).split(list(map(len, turns)))],
+            input_ids=numbers[:1], position_ids=numbers[1:2], layout=Layout(stages, device), **options
         ).last_hidden_state[0]
-        sizes = target.new_zeros(count + 1).index_add(0, target, torch.ones_like(target))  # bincount waits for a GPU
-        weights = 1 / sizes[target]
-        if self.mask_token is not None:
-            weights = weights + (ids == self.mask_token)
-        return weights.new_zeros(count + 1, self.width).index_add(0, target, hidden * weights[:, None])[:-1]
-
-    def make_trainable(self) -> None:
-        self._check_causal()
-        layers = self.encoder.config.num_hidden_layers
-        if not 0 <= self.tuning.frozen_layers < layers:
-            raise UserError(f"encoders.tuning.frozen_layers must be below the encoder's {layers} layers")
-
-        def tuned(name: str) -> bool:
-            layer = re.search(r"\.(\d+)\.", name)
-            return int(layer[1]) >= self.tuning.frozen_layers if layer else self.tuning.frozen_layers == 0
-
-        for name, module in list(self.encoder.named_modules()):
-            if isinstance(module, nn.Dropout):
-                self.encoder.set_submodule(name, Dropout(self.tuning.dropout))
-        if self.tuning.method == "full":
-            for name, parameter in self.encoder.named_parameters():
-                parameter.requires_grad_(tuned(name))
-            return
-        import peft
-
-        targets = [
-            name for name, module in self.encoder.named_modules() if isinstance(module, nn.Linear) and tuned(name)
-        ]
-        alpha = self.tuning.scale * self.tuning.rank
-        peft.inject_adapter_in_model(
-            peft.LoraConfig(r=self.tuning.rank, lora_alpha=alpha, target_modules=targets), self.encoder
-        )
-        for module in self.encoder.modules():
-            if hasattr(module, "cast_input_dtype_enabled"):
-                module.cast_input_dtype_enabled = False  # under autocast it would widen every input for nothing
-
-    def halve_frozen(self) -> None:
-        """Hold the frozen weights in bfloat16, which autocast would otherwise convert again at each step."""
-        if self.tuning.method == "lora":
-            for name, parameter in self.encoder.named_parameters():
-                if ".lora_" not in name:
-                    parameter.data = parameter.data.bfloat16()
+        shares = send(torch.from_numpy(np.concatenate(weights)).float(), device)
+        return vectors.index_add(0, numbers[2], (hidden * shares[:, None]).to(vectors.dtype))
 
     @torch.no_grad()
-    def merge(self, weights: Mapping[str, Tensor]) -> None:
-        """Take on trained weights for inference. LoRA's are folded in, which saves their cost and peft's import."""
-        for name, weight in weights.items():
-            if name.endswith(".lora_A.default.weight"):
-                layer = self.get_submodule(name.removesuffix(".lora_A.default.weight"))
-                layer.get_parameter("weight").addmm_(
-                    weights[name.replace("lora_A", "lora_B")], weight, alpha=self.tuning.scale
-                )
-            elif ".lora_B." not in name:
-                self.get_parameter(name).copy_(weight)
-        use_onednn(self)
-
-    @torch.no_grad()
-    def _check_causal(self) -> None:
-        refusal = UserError(
-            f"the encoder {self.name!r} ({self.encoder.config.model_type}) cannot be tuned: "
-            "it does not honour a block-causal mask"
-        )
+    def _check_isolation(self) -> None:
+        """A turn's vector must not depend on other conversations or, unless offline, on later turns."""
+        later = [] if self.tuning.offline else [[5, 10, 11, 12]]
         self.eval()
         try:
             alone = self([[[5, 6, 7]]])[0]
-            among_others = self([[[5, 8, 9]], [[5, 6, 7], [5, 10, 11, 12]]])[1]
+            among_others = self([[[5, 8, 9]], [[5, 6, 7], *later]])[1]
+            among_different = self([[[5, 13, 14]], [[5, 6, 7], *(ids[::-1] for ids in later)]])[1]
         except (TypeError, ValueError) as error:
-            raise refusal from error
-        if not torch.allclose(alone, among_others, atol=1e-3):
-            raise refusal
+            raise self._refusal(str(error)) from error
+        # Other shapes round differently, which bfloat16 makes visible.
+        rounding = 1e-4 if self.dtype == torch.float32 else 0.1
+        moved = (alone - among_others).norm() > rounding * alone.norm()
+        if moved or not torch.allclose(among_others, among_different, atol=1e-3):
+            raise self._refusal("it does not honour a block-causal mask")
+
+    def _refusal(self, cause: str) -> UserError:
+        return UserError(f"the encoder {self.name!r} ({self.encoder.config.model_type}) cannot be tuned: {cause}")

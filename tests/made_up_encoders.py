@@ -1,0 +1,55 @@
+"""Encoders with random weights, of families and sizes beyond those of `made_up.tiny_encoders`."""
+
+import torch
+import transformers
+from tokenizers import ByteLevelBPETokenizer
+
+from tests.made_up import WORDS
+
+TINY = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.3}
+DECODERS = {
+    "llama": {"intermediate_size": 32, "num_key_value_heads": 2},
+    "qwen2": {"intermediate_size": 32, "num_key_value_heads": 1},
+    "qwen3": {"intermediate_size": 32, "num_key_value_heads": 2, "head_dim": 8},
+    "mistral": {"intermediate_size": 32, "num_key_value_heads": 2, "sliding_window": 6},
+    "gpt2": {},
+}
+
+
+def save(folder, family, dtype=torch.float32, **settings):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **settings)
+    transformers.AutoModel.from_config(config, dtype=dtype).save_pretrained(folder)
+    return str(folder)
+
+
+def byte_tokenizer(folder):
+    """Like Qwen's, it has one special token, and a token for each of the made-up words."""
+    trained = ByteLevelBPETokenizer()
+    trained.train_from_iterator([f"{WORDS} {WORDS}"], min_frequency=1, special_tokens=["<|end|>"], show_progress=False)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=trained._tokenizer, eos_token="<|end|>").save_pretrained(
+        folder
+    )
+    return trained.get_vocab_size()
+
+
+def decoder(folder, family):
+    return save(folder, family, vocab_size=byte_tokenizer(folder) + 8, **TINY, **DECODERS[family])
+
+
+def whisper(folder, **sizes):
+    transformers.WhisperFeatureExtractor().save_pretrained(folder)
+    sizes = {"d_model": 16, "encoder_layers": 2, "encoder_attention_heads": 2, "encoder_ffn_dim": 32} | sizes
+    unused = {
+        "decoder_layers": 1,
+        "decoder_attention_heads": 1,
+        "decoder_ffn_dim": 4,
+        "vocab_size": 4,
+        "pad_token_id": 0,
+    }
+    return save(folder, "whisper", init_std=0.1, **sizes, **unused)
+
+
+def resnet(folder):
+    transformers.ViTImageProcessorPil(size={"shortest_edge": 32}).save_pretrained(folder)  # keeps the aspect ratio
+    return save(folder, "resnet", embedding_size=4, hidden_sizes=[8, 12], depths=[1, 1])
