@@ -11,7 +11,7 @@ from unittest.mock import patch
 from benchmarks.common import command, data_root, dialogue_table, meld_dialogues, report, scratch, seconds, timed
 from benchmarks.one_off import TASKS
 from qmtl.cli import main as qmtl
-from qmtl.training import attempt
+from qmtl.jobs import attempt
 
 EPOCHS = 10
 SIZES = {"small": 24, "large": None}  # dialogues in each split
@@ -48,9 +48,9 @@ def frozen(size, count):
     compare(
         f"{size}: fit, one step and its validation", ["fit", *data, "--trainer.max_steps=1", "--test=false"], (), caches
     )
-    with patch.object(attempt, "run_report", wraps=attempt.run_report) as reported:
+    with patch.object(attempt, "write_run_report", wraps=attempt.write_run_report) as reported:
         in_python("fit", *data, "--out", run, QMTL_CACHE=str(caches[0]))
-    report(f"{size}: its report", seconds(lambda: attempt.run_report(*reported.call_args.args)))
+    report(f"{size}: its report", seconds(lambda: attempt.write_run_report(*reported.call_args.args)))
     compare(f"{size}: test", ["test", run, *data], ["test", folder], caches)
     compare(f"{size}: finetune, {EPOCHS} epochs", ["finetune", run, *data], ["fit", folder, EPOCHS], caches)
     compare(f"{size}: study, 3 seeds", ["study", *data, "--baselines"], ["fit", folder, *[EPOCHS] * 3], caches)

@@ -15,7 +15,7 @@ from qmtl import console, hardware
 from qmtl.data.schema import Turn
 from qmtl.data.split import Split
 from qmtl.encoders import Encoders, hub
-from qmtl.encoders.encode import SplitEncoder
+from qmtl.encoders.encode import StreamEncoder
 
 ENCODERS, DEVICE = Encoders(), hardware.default_device()
 EVERY = int(os.environ.get("QMTL_BENCH_EVERY", 1))  # take every n-th file
@@ -56,15 +56,18 @@ def usual_vision(paths):
 
 
 def compare(name, paths, loops):
-    split, expected = Split([[Turn("", audio=path, vision=path)] for path in paths]), {}
+    split, expected, encoded = Split.of([[Turn("", audio=path, vision=path)] for path in paths]), {}, []
     with patch.dict(os.environ, QMTL_CACHE=str(scratch())), console.quiet():
         ours, again = (
-            seconds(lambda: SplitEncoder(ENCODERS, list(loops), DEVICE).through_cache([split])) for _ in range(2)
+            seconds(lambda: encoded.extend(StreamEncoder(ENCODERS, list(loops), DEVICE).through_cache([split])))
+            for _ in range(2)
         )
     theirs = seconds(
         lambda: expected.update({modality: torch.stack(list(loop(paths))) for modality, loop in loops.items()})
     )
-    found = {modality: torch.from_numpy(split.features[modality].dense(np.arange(len(paths)))) for modality in loops}
+    found = {
+        modality: torch.from_numpy(encoded[0].streams[modality].means(np.arange(len(paths)))) for modality in loops
+    }
     cosines = torch.cat([torch.cosine_similarity(found[modality], expected[modality]) for modality in loops])
     note = f"cosine: mean {cosines.mean():.4f}, least {cosines.min():.4f}; cached: {again:.2f} s"
     report(f"{len(paths)} {name}", ours, theirs, "per-file loop, float32", note)

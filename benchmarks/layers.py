@@ -6,7 +6,8 @@ import torch
 from benchmarks.common import best_of, data_root, report, seconds
 from data_modules import MELD
 from qmtl import models
-from qmtl.data.split import Vectors
+from qmtl.data.batch import EncodedSplit
+from qmtl.data.streams import Stream
 from qmtl.models.network import built
 from qmtl.models.qpm import Parts
 from tests import dense
@@ -14,9 +15,11 @@ from tests import dense
 
 def epoch_of(widths):
     data = MELD(data_root("meld"))
-    split, random = data.split("train"), np.random.default_rng(0)
-    for name, width in widths.items():
-        split.features[name] = Vectors.of(list(random.standard_normal((len(split.turns), width), np.float32)), width)
+    split, random = data.corpus["train"], np.random.default_rng(0)
+    vectors = {name: random.standard_normal((len(split.turns), width), np.float32) for name, width in widths.items()}
+    data.encoded = {
+        "train": EncodedSplit(split, {name: Stream.of(list(vectors[name]), widths[name]) for name in widths})
+    }
     return data.tasks, list(data.train_dataloader())
 
 
@@ -27,7 +30,7 @@ def qpm(widths):
 
     def factored(psi, contexts, weights):
         parts = Parts(psi, contexts, weights, silent=torch.zeros(len(psi), dtype=torch.bool))
-        return network.measure(parts, torch.stack([basis() for _, basis in network.bases]))
+        return network.measure(parts, torch.stack([basis() for _, basis in network.bases])).outcomes
 
     def epoch(layers):
         for parts in inputs:

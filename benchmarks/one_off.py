@@ -17,11 +17,11 @@ import torch
 from sklearn.metrics import f1_score
 
 from data_modules import Custom
-from qmtl.data.split import Vectors
+from qmtl.data.batch import EncodedSplit
+from qmtl.data.streams import Stream
 from qmtl.encoders import Encoders, hub
 from qmtl.hardware import default_device
 from qmtl.models import QPM
-from qmtl.models.blocks import readout
 from qmtl.models.network import built
 from tests import dense
 
@@ -33,7 +33,7 @@ def prepare(data, folder):
     tokenizer, model = (hub.load(kind, Encoders().text) for kind in ("AutoTokenizer", "AutoModel"))
     model.to(default_device())
     for name in ("train", "val", "test"):
-        texts = [turn.text for turn in data.split(name).turns]
+        texts = [turn.text for turn in data.corpus[name].turns]
         features = torch.empty(len(texts), model.config.hidden_size)
         for rows in torch.tensor(list(map(len, tokenizer(texts).input_ids))).argsort().split(32):
             tokens = tokenizer([texts[row] for row in rows], padding=True, return_tensors="pt").to(model.device)
@@ -49,15 +49,19 @@ class Dense(pl.LightningModule):
 
     def forward(self, batch):
         outcomes = dense.qpm_layers(self.network, *self.network.embed(batch)[:3])
-        return list(self.network.heads(readout(outcomes)).values())
+        return list(dense.classify(self.network.heads, outcomes, self.network.dim).values())
 
     def training_step(self, batch):
-        loss = sum(map(torch.nn.functional.cross_entropy, self(batch), batch.labels.T))
+        loss = sum(map(torch.nn.functional.cross_entropy, self(batch), batch.labels.values()))
         self.log("loss", loss, batch_size=len(batch))
         return loss
 
     def validation_step(self, batch):
-        self.found.append(torch.stack([batch.labels.T, torch.stack([logits.argmax(1) for logits in self(batch)])]))
+        self.found.append(
+            torch.stack(
+                [torch.stack(list(batch.labels.values())), torch.stack([logits.argmax(1) for logits in self(batch)])]
+            )
+        )
 
     def on_validation_epoch_end(self):
         print([f1_score(*pair, average="weighted") for pair in torch.cat(self.found, -1).cpu().unbind(1)])
@@ -68,10 +72,10 @@ class Dense(pl.LightningModule):
 
 
 def loader(data, folder, name):
-    split, features = data.split(name), np.load(folder / f"{name}.npy")
-    split.features["text"] = Vectors.of(list(features), features.shape[1])
+    split, features = data.corpus[name], np.load(folder / f"{name}.npy")
+    encoded = EncodedSplit(split, {"text": Stream.of(list(features), features.shape[1])})
     return torch.utils.data.DataLoader(
-        range(len(split)), 16, shuffle=name == "train", collate_fn=lambda chosen: split.batch(np.array(chosen))
+        range(len(split)), 16, shuffle=name == "train", collate_fn=lambda chosen: encoded.batch(np.array(chosen))
     )
 
 

@@ -34,7 +34,7 @@ with torch.inference_mode():
 def main():
     predictor = qmtl.load("meld-base")
     predictor.model.requires_grad_(False)  # or the counter of operations would ask for gradients
-    encoder = predictor.model.encoders.text
+    encoder = predictor.spec.encoders.text
     times = best_of(
         3,
         lambda: command("predict", "meld-base", "--text", TEXT),

@@ -29,7 +29,7 @@ def main():
     for times in (1, 10, 100):
         root, run = repeated(times), scratch()
         _, memory = command("fit", "--config=meld", f"--data.root={root}", "--trainer.max_epochs=1", "--out", run)
-        report(f"{times}x MELD: reading", seconds(lambda root=root: MELD(str(root)).split("train")))
+        report(f"{times}x MELD: reading", seconds(lambda root=root: MELD(str(root)).read_corpus(["train"])))
         report(
             f"{times}x MELD: an epoch",
             json.loads((run / "timing.json").read_text())["epoch_seconds"][0],
@@ -37,7 +37,7 @@ def main():
         )
 
     texts, random = (
-        [turn.text for turn in MELD(data_root("meld")).split("train").turns[:5000]],
+        [turn.text for turn in MELD(data_root("meld")).corpus["train"].turns[:5000]],
         np.random.default_rng(0),
     )
     cases = {

@@ -11,15 +11,14 @@ import torch
 from benchmarks.common import best_of, data_root, report, report_floor, scratch, seconds
 from qmtl import console, hardware
 from qmtl.cli.training import parse_job
-from qmtl.training.attempt import run_job
-from qmtl.training.callback import Callback
+from qmtl.jobs.attempt import run_job
+from qmtl.saving.format import SavedModel
 from qmtl.training.diagnostics import Diagnostics
-from qmtl.training.objective import labelled
 
 EPOCHS = 12
 
 
-class BareEpochs(Callback):
+class BareEpochs(pl.Callback):
     """Times a bare loop after each of the job's epochs, so that a slow spell of the machine falls on both."""
 
     def __init__(self, job):
@@ -39,6 +38,7 @@ def fitted(*flags):
     job.trainer_options["callbacks"] = [bare := BareEpochs(job)]
     with console.quiet():
         run_job(job)
+    job.module.model = SavedModel.read(job.out).restore()
     ours = json.loads((job.out / "timing.json").read_text())["epoch_seconds"]
     return job, statistics.median(ours), statistics.median(bare.seconds)
 
@@ -73,9 +73,9 @@ def stock_epoch(job):
         def configure_optimizers(self):
             return torch.optim.AdamW(self.model.parameters())
 
-    split = job.data.split("train")
+    split = job.data.encoded["train"]
     loader = torch.utils.data.DataLoader(
-        range(len(split)), 16, shuffle=True, collate_fn=lambda chosen: split.batch(np.array(chosen))
+        range(len(split.split)), 16, shuffle=True, collate_fn=lambda chosen: split.batch(np.array(chosen))
     )
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
     return lambda: pl.Trainer(max_epochs=1, devices=1, default_root_dir=scratch(), **quiet).fit(Stock(), loader)
@@ -86,8 +86,8 @@ def diagnostics_seconds(job, device):
     output = job.module.model.to(device)(batch)
 
     def log():
-        diagnostics = Diagnostics(list(output.logits), device)
-        diagnostics.update(output, labelled(batch.labels))
+        diagnostics = Diagnostics(job.module.model)
+        diagnostics.update(output, batch.labelled)
         diagnostics.compute()
 
     return best_of(5, log)[0]

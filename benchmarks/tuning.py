@@ -15,8 +15,9 @@ from benchmarks.training import bare_epoch
 from qmtl import console, hardware
 from qmtl.cli.training import parse_job
 from qmtl.encoders import hub
+from qmtl.jobs.attempt import run_job
 from qmtl.models.model import Model
-from qmtl.training.attempt import run_job
+from qmtl.saving.format import SavedModel
 
 
 def with_context(conversations, tokenizer, window=None):
@@ -81,8 +82,7 @@ def main():
             name,
         )
     device = hardware.default_device()
-    job.module.model = Model(job.module.network, job.data.tasks, {"text": 0}, job.data.encoders)
-    job.module.model.text.make_trainable()
+    job.module.model = Model(SavedModel.read(job.out).spec, trainable=True)
     dtype = torch.bfloat16 if hardware.has_bfloat16(device) else torch.float32
     with torch.autocast(device.type, enabled=dtype == torch.bfloat16, cache_enabled=False):
         report_floor(ours, bare_epoch(job, device), device, dtype)

@@ -3,8 +3,8 @@
 from benchmarks.common import scratch
 from qmtl import console
 from qmtl.cli.study import parse_study
-from qmtl.study.incompatibility import Verdict
-from qmtl.study.results import Results
+from qmtl.studies.incompatibility import Verdict
+from qmtl.studies.results import Results
 from tests.made_up import planted_table
 
 REPEATS = 10
@@ -17,7 +17,7 @@ def helps(seed, twins, dim):
     )
     with console.quiet():
         study.run()
-    return Verdict.of(Results.of(study), dim).helps
+    return Verdict.of(Results.of(study).samples, dim).helps
 
 
 def main():

@@ -1,32 +1,35 @@
 """A user's own table: one row for each turn, and a column of labels for each task."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Self
 
+import xxhash
+
+from qmtl.data.hashing import file_hashes
 from qmtl.data.holdout import hold_out
 from qmtl.data.overlap import utterance_hash
 from qmtl.data.rows import Columns
-from qmtl.data.schema import Conversation, SplitName, Task, Turn, class_key, clean, labels
+from qmtl.data.schema import Conversation, SplitName, Task, Turn, fold
 from qmtl.data.tables import read_table
 from qmtl.datamodule import ConversationData
-from qmtl.encoders.hashing import file_hashes
 from qmtl.encoders.settings import ENCODED
 from qmtl.errors import UserError
+from qmtl.models.model import ModelSpec
+from qmtl.saving.migrations import LabelColumnOfFormat1
+from qmtl.tasks.columns import LabelColumn, label_columns
+from qmtl.tasks.labelling import Labelling
 
-MAX_CLASSES = 1000
-
-
-class _Table(NamedTuple):
-    conversations: list[Conversation]
-    first_rows: dict[tuple[str, str], int]  # where each (task, label) first appears
+_SPLIT_NAMES: dict[str, SplitName] = {"train": "train", "val": "val", "validation": "val", "dev": "val", "test": "test"}
 
 
 class Custom(ConversationData):
     """Tables in CSV, TSV, .xlsx, JSON Lines or Parquet, or `datasets` folders. `tasks` names the label columns.
+
+    In Python a table may also be a DataFrame, a `datasets.Dataset` or a list of dicts, and `train` a `DatasetDict`.
 
     Args:
         train: The training table.
@@ -35,6 +38,8 @@ class Custom(ConversationData):
         columns: The table's own names for text, id, conversation, speaker, audio, image and video.
         features: Columns of precomputed vectors. Each is a modality of its own.
         name: What the data is called in a joint run's scores and on the model card.
+        kinds: By task: classification, ordinal, regression, multilabel, or a list of grades from lowest to highest.
+        label_map: By task, what to read some labels as. With null, a label is missing.
     """
 
     def __init__(
@@ -45,72 +50,73 @@ class Custom(ConversationData):
         columns: dict[str, str] | None = None,
         features: list[str] | None = None,
         name: str = "custom",
+        kinds: dict[str, str | list[Any]] | None = None,
+        label_map: dict[str, dict[Any, Any]] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.name, self._renamed, self.columns = name, columns, Columns(columns, features or ())
-        given: dict[SplitName, str | None] = {"train": train, "val": val, "test": test}
-        self.paths = {split: Path(path).expanduser() for split, path in given.items() if path}
-        self.has_test = bool(test or not val)
-        self._tables: dict[SplitName, _Table] = {}
+        given: dict[SplitName, Any] = {"train": train, "val": val, "test": test}
+        if isinstance(whole := given["train"], Mapping) and "train" in whole:
+            given = {split: given[split] for split in ("val", "test") if given[split] is not None}
+            given = {_SPLIT_NAMES[key]: table for key, table in whole.items() if key in _SPLIT_NAMES} | given
+        self.tables = {
+            split: Path(table).expanduser() if isinstance(table, str | Path) else table
+            for split, table in given.items()
+            if table is not None
+        }
+        self.has_test = "test" in self.tables or "val" not in self.tables
+        self.kinds = {fold(task): kind for task, kind in (kinds or {}).items()}
+        self.label_map = {fold(task): renamed for task, renamed in (label_map or {}).items()}
+        self.expected: Mapping[str, Task] = {}  # the tasks of the model that is being tested
 
     @property
     def benchmark(self) -> str:
-        path = self.paths.get("test") or self.paths["train"]
-        contents = sorted(map(str, path.glob("*.arrow"))) if path.is_dir() else [str(path)]
-        role = "tested-on" if "test" in self.paths else "trained-on" if "val" in self.paths else "carved-from"
-        return f"{self.name}/{role}-{int(file_hashes(contents).sum()):016x}"
+        split: SplitName = "test" if "test" in self.tables else "train"
+        role = "tested-on" if split == "test" else "trained-on" if "val" in self.tables else "carved-from"
+        if isinstance(path := self.tables[split], Path):
+            contents = sorted(map(str, path.glob("*.arrow"))) if path.is_dir() else [str(path)]
+            return f"{self.name}/{role}-{int(file_hashes(contents).sum()):016x}"
+        turns = [(turn.id, _content(turn), dict(turn.labels)) for turns in self._table(split) for turn in turns]
+        return f"{self.name}/{role}-{xxhash.xxh3_64_hexdigest(repr(turns).encode())}"
+
+    @property
+    def split_names(self) -> Sequence[SplitName]:
+        return ("test",) if self.tables.keys() == {"test"} else super().split_names
+
+    def expecting(self, model: ModelSpec) -> Self:
+        return self._but(
+            expected={task.name: task for task in model.tasks},
+            wanted_tasks=self.wanted_tasks or [task.name for task in model.tasks if not task.twin_of],
+            columns=Columns(self._renamed, self.columns.features or model.widths.keys() - set(ENCODED)),
+        )
 
     def available_tasks(self) -> list[Task]:
-        tasks = []
-        for name in self._task_names:
-            counts = Counter(
-                turn.labels[name]
-                for turns in self._table("train").conversations
-                for turn in turns
-                if name in turn.labels
-            )
-            spellings = {class_key(label): label for label, _ in reversed(counts.most_common())}
-            if not 2 <= len(spellings) <= MAX_CLASSES:
-                raise UserError(
-                    f"{self.paths['train']}: {name} has {len(spellings)} labels; a task needs 2 to {MAX_CLASSES}"
-                )
-            tasks.append(Task(name, tuple(label for _, label in sorted(spellings.items()))))
-        return tasks
-
-    def conform(self, tasks: Sequence[Task], modalities: Sequence[str]) -> None:
-        self.wanted_tasks = self.wanted_tasks or [task.name for task in tasks if not task.twin_of]
-        if not self.columns.features:
-            self.columns = Columns(self._renamed, [name for name in modalities if name not in ENCODED])
-        if "train" not in self.paths:  # the classes are then the model's
-            self.tasks = [task for task in tasks if task.name in self.wanted_tasks]
-        super().conform(tasks, modalities)
+        self._table(self.split_names[0])
+        return self._labelling.tasks
 
     def read(self, split: SplitName) -> list[Conversation]:
         if split == "test" and not self.has_test:
             raise UserError("there is no test table: pass --data.test FILE")
-        own = split if split in self.paths else "train"
-        known = {task.name: set(map(class_key, task.classes)) for task in self.tasks}
-        for (task, label), row in self._table(own).first_rows.items():
-            if task in known and class_key(label) not in known[task]:
-                raise UserError(
-                    f"{self.paths[own]}, row {row}: the {task} label {label[:40]!r} was never seen in training"
-                )
-        return self._carved[split] if own == "train" else self._table(own).conversations
+        return self._table(split) if split != "train" and split in self.tables else self._carved[split]
 
     @cached_property
-    def _task_names(self) -> list[str]:
-        if not self.wanted_tasks:
+    def _labelling(self) -> Labelling:
+        if not (names := self.wanted_tasks):
             raise UserError("name the columns that hold labels: --data.tasks '[COLUMN, ...]'")
-        if odd := [name for name in self.wanted_tasks if re.search(r"/|^(id|explanation)$", name)]:
+        if odd := [name for name in names if re.search(r"/|^(id|explanation|no_input)$", name)]:
             raise UserError(f"the task {odd[0]!r} cannot be reported under that name: rename the column")
-        return self.wanted_tasks
+        kinds = {name: task.kind for name, task in self.expected.items() if name in names} | self.kinds
+        columns: Sequence[LabelColumn] = label_columns(names, kinds, self.label_map)
+        if self.rules == 1:
+            columns = list(map(LabelColumnOfFormat1, names))
+        return Labelling(columns, self.notes, self.expected, trains="train" in self.tables)
 
     @cached_property
     def _carved(self) -> dict[SplitName, list[Conversation]]:
-        parts: dict[SplitName, list[Conversation]] = {"train": self._table("train").conversations}
+        parts: dict[SplitName, list[Conversation]] = {"train": self._table("train")}
         missing: tuple[SplitName, ...] = (
-            () if "val" in self.paths else ("val",) if "test" in self.paths else ("test", "val")
+            () if "val" in self.tables else ("val",) if "test" in self.tables else ("test", "val")
         )
         for split in missing:
             # A repeated conversation stays on one side.
@@ -118,33 +124,36 @@ class Custom(ConversationData):
             parts["train"], parts[split] = hold_out(parts["train"], 0.15, ties)
             if not parts[split]:
                 raise UserError(
-                    f"{self.paths['train']} has too few distinct conversations to hold some out: pass --data.val"
+                    "the training table has too few distinct conversations to hold some out: pass --data.val"
                 )
         return parts
 
-    def _table(self, split: SplitName) -> _Table:
-        if split not in self.paths:
+    @cached_property
+    def _read(self) -> dict[SplitName, list[Conversation]]:
+        return {}
+
+    def _table(self, split: SplitName) -> list[Conversation]:
+        if split not in self.tables:
             raise UserError(f"pass the table as --data.{split} FILE")
-        if split not in self._tables:
-            path, first_rows = self.paths[split], dict[tuple[str, str], int]()
-            conversations: dict[str | int, Conversation] = defaultdict(list)
-            required = {*self._task_names, *self.columns.required, *self.columns.features}
-            folder = path.absolute().parent
-            for index, row in enumerate(read_table(path, required, self.columns.content)):
-                known = labels(**{task: _label(row.text(task)) for task in self._task_names})
-                for pair in known.items():
-                    first_rows.setdefault(pair, row.number)
-                turn = self.columns.turn(row, index, folder)._replace(labels=known)
-                conversations[self.columns.conversation(row) or index].append(turn)
-            self._tables[split] = _Table(list(conversations.values()), first_rows)
-        return self._tables[split]
+        if split not in self._read:
+            if split != self.split_names[0]:
+                self._table(self.split_names[0])  # it decides the kinds
+            table, labelling = self.tables[split], self._labelling
+            required = {*labelling.names, *self.columns.required, *self.columns.features}
+            folder = table.absolute().parent if isinstance(table, Path) else Path.cwd()
+            places: list[str | int] = []
+            turns, cells = [], []
+            for index, row in enumerate(read_table(table, required, self.columns.content)):
+                places.append(self.columns.conversation(row) or index)
+                turns.append(self.columns.turn(row, index, folder))
+                cells.append(labelling.cells(row.cells, row.error))
+            conversations = defaultdict(list)
+            for place, turn, labels in zip(places, turns, labelling.labels(cells), strict=True):
+                conversations[place].append(turn._replace(labels=labels))
+            self._read[split] = list(conversations.values())
+        return self._read[split]
 
 
 def _content(turn: Turn) -> Hashable:
     vectors = (vector.tobytes() for vector in turn.features.values())
     return utterance_hash(turn.text) or turn.text, turn.audio, turn.vision, *vectors
-
-
-def _label(cell: str) -> str:
-    """pandas writes the classes 0 and 1 as 0.0 and 1.0 once a cell is empty."""
-    return cell.removesuffix(".0") if re.fullmatch(r"-?\d+\.0", cell) else clean(cell)

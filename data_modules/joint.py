@@ -1,15 +1,15 @@
 """Several data sets in one run, with no leak from one's training turns into another's held-out items."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from qmtl.data.overlap import utterance_hash
-from qmtl.data.schema import Conversation, SplitName, Task, class_key
+from qmtl.data.schema import Conversation, SplitName, Task
 from qmtl.datamodule import ConversationData
 from qmtl.errors import UserError
+from qmtl.tasks import Label
 
 
 class Joint(ConversationData):
@@ -50,14 +50,17 @@ class Joint(ConversationData):
     def source_weights(self) -> list[float]:
         return [self.weights.get(name, 1.0) for name in self.sets]
 
+    def as_of(self, rules: int) -> Self:
+        return self._but(rules=rules, sets={name: data.as_of(rules) for name, data in self.sets.items()})
+
     def available_tasks(self) -> list[Task]:
         merged: dict[str, Task] = {}
-        for data in self.sets.values():
+        for name, data in self.sets.items():
             for task in data.tasks:
                 first = merged.setdefault(task.name, task)
-                known = set(map(class_key, first.classes))
-                added = tuple(name for name in task.classes if class_key(name) not in known)
-                merged[task.name] = replace(first, classes=first.classes + added)
+                if not task.resembles(first):
+                    raise UserError(f"{name}'s {task.name} is {task.kind}, and an earlier data set's is {first.kind}")
+                merged[task.name] = first.covering(task.classes)
         return list(merged.values())
 
     def read(self, split: SplitName) -> list[Conversation]:
@@ -75,8 +78,6 @@ class Joint(ConversationData):
                 conversations.append(
                     [turn._replace(source=name, labels=_only(turn.labels, tasks), **absent) for turn in turns]
                 )
-            self.notes += data.notes
-            data.notes.clear()
         return conversations
 
     @cached_property
@@ -92,13 +93,13 @@ class Joint(ConversationData):
         for other, held in self._held_out.items():
             if other != name:
                 kept = [[turn for turn in turns if utterance_hash(turn.text) not in held] for turns in conversations]
-                removed = sum(map(len, conversations)) - sum(map(len, kept))
-                self.notes.append(
-                    f"Overlap: removed {removed:,} of {name}'s training turns, which {other} validates or tests on"
-                )
+                if removed := sum(map(len, conversations)) - sum(map(len, kept)):
+                    self.notes.append(
+                        f"Overlap: removed {removed:,} of {name}'s training turns, which {other} validates or tests on"
+                    )
                 conversations = [turns for turns in kept if turns]
         return conversations
 
 
-def _only(labels: Mapping[str, str], tasks: set[str]) -> Mapping[str, str]:
+def _only(labels: Mapping[str, Label], tasks: set[str]) -> Mapping[str, Label]:
     return labels if labels.keys() <= tasks else {task: label for task, label in labels.items() if task in tasks}

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from qmtl.data import sources
+from qmtl.data.hashing import file_hashes
 from qmtl.data.holdout import hold_out
 from qmtl.data.schema import Conversation, SplitName, Task, Turn, clean, fold, labels
 from qmtl.data.tables import Row, read_table
 from qmtl.datamodule import ConversationData
-from qmtl.encoders.hashing import file_hashes
 from qmtl.errors import UserError
 
 SENTIMENTS = ("negative", "neutral", "positive")
@@ -48,8 +48,11 @@ class Memotion(ConversationData):
 
     def available_tasks(self) -> list[Task]:
         classes = {"sentiment": SENTIMENTS, **{name: (grades[0], some) for name, (_, grades, some) in SCALES.items()}}
-        graded = {f"{name}_grade": SCALES[name][1] for name in GRADED}
-        return [Task(name, its_classes, score="f1_macro") for name, its_classes in {**classes, **graded}.items()]
+        grading = "ordinal" if self.rules > 1 else "classification"
+        return [
+            *(Task(name, its_classes, score="f1_macro") for name, its_classes in classes.items()),
+            *(Task(f"{name}_grade", SCALES[name][1], score="f1_macro", kind=grading) for name in GRADED),
+        ]
 
     def read(self, split: SplitName) -> list[Conversation]:
         return self._official_test() if split == "test" and self._test_labels else self._divided[split]

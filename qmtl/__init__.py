@@ -1,19 +1,9 @@
 """Quantum-inspired multitask learning."""
 
-from __future__ import annotations
+__version__ = "0.2.0"
 
-from typing import TYPE_CHECKING
+from qmtl.api import compare, finetune, fit, load, study, test
+from qmtl.errors import UserError
+from qmtl.run import Run
 
-if TYPE_CHECKING:
-    from pathlib import Path
-
-    from qmtl.predictor import Predictor
-
-__version__ = "0.1.0"
-
-
-def load(model: str | Path, device: str | None = None) -> Predictor:
-    """Load a released model by name, a model folder or a Hugging Face repository, ready to predict."""
-    from qmtl.predictor import Predictor  # here, so that `import qmtl` does not import torch
-
-    return Predictor(model, device)
+__all__ = ["Run", "UserError", "compare", "finetune", "fit", "load", "study", "test"]

@@ -1,10 +1,13 @@
 """Messages, progress and tables. Only results go to stdout."""
 
+import io
 import os
+import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 from tqdm import tqdm
 
@@ -39,8 +42,7 @@ def say_once(message: str) -> None:
 
 def progress(description: str, total: int | None, unit: str, *, shown: bool = True) -> tqdm:
     # A log file gets a line now and then, not ten redraws a second.
-    interval = 0.1 if sys.stderr.isatty() else 30
-    delay = 0 if sys.stderr.isatty() else interval
+    interval, delay = (0.1, 0) if sys.stderr.isatty() or "ipykernel" in sys.modules else (30, 30)
     hidden = not shown or rank() != 0
     return tqdm(
         desc=description, total=total, unit=unit, leave=False, mininterval=interval, delay=delay, disable=hidden
@@ -48,6 +50,10 @@ def progress(description: str, total: int | None, unit: str, *, shown: bool = Tr
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(table_text(header, rows))
+
+
+def table_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -55,4 +61,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     table = Table(*header, box=box.SIMPLE_HEAD)
     for row in rows:
         table.add_row(*map(str, row))
-    Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 240).print(table)
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 240
+    options: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False, "force_jupyter": False}
+    Console(file=(text := io.StringIO()), width=width, **options).print(table)
+    return text.getvalue().removesuffix("\n")

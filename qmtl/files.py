@@ -51,8 +51,3 @@ def write(target: Path, content: str | bytes | memoryview) -> None:
 
 def write_json(target: Path, content: Any) -> None:
     write(target, json.dumps(content, indent=2) + "\n")
-
-
-def check_format(found: object, supported: int, path: Path) -> None:
-    if found != supported:
-        raise UserError(f"{path} has format version {found!r}, and this qmtl reads version {supported}: upgrade qmtl")

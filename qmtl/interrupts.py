@@ -51,6 +51,14 @@ def deferred() -> Iterator[None]:
         _deferring = False
 
 
+def note_or_raise(number: int, frame: object) -> None:
+    """Ctrl-C's handler in a host program: training saves before it stops, unless the user insists."""
+    global received
+    if received or not _deferring:
+        raise KeyboardInterrupt
+    received = number
+
+
 def leave(status: int) -> NoReturn:
     """Exit at once. An orderly exit could wait for ever on a process group whose other ranks have gone."""
     with suppress(OSError, ValueError):

@@ -1,10 +1,9 @@
-"""Scores, and the incompatibility metric."""
+"""The incompatibility metric, for torchmetrics."""
 
 from collections.abc import Sequence
 from itertools import permutations
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics import Metric
@@ -44,26 +43,3 @@ class QuantumRelativeEntropy(Metric):
         return {
             f"{first}_to_{second}": mean[a, b] for (a, first), (b, second) in permutations(enumerate(self.tasks), 2)
         }
-
-
-def confusion_matrix(labels: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
-    """Counts at [true class, predicted class]."""
-    return np.bincount(labels * classes + predicted, minlength=classes**2).reshape(classes, classes)
-
-
-def confusion_scores(confusion: np.ndarray) -> dict[str, np.ndarray]:
-    return count_scores(confusion.diagonal(), confusion.sum(1), confusion.sum(0))
-
-
-def count_scores(hits: np.ndarray, support: np.ndarray, predicted: np.ndarray) -> dict[str, np.ndarray]:
-    """Accuracy and F1, from how often each class (the last axis) was got right, was the label, and was predicted.
-
-    As in scikit-learn, the macro average skips a class that is neither present nor predicted.
-    """
-    f1 = 2 * hits / np.maximum(support + predicted, 1)
-    count = np.maximum(support.sum(-1), 1)
-    return {
-        "f1_weighted": (f1 * support).sum(-1) / count,
-        "f1_macro": f1.sum(-1) / np.maximum((support + predicted > 0).sum(-1), 1),
-        "accuracy": hits.sum(-1) / count,
-    }

@@ -111,6 +111,25 @@ def measure(factor: Tensor, vectors: Tensor) -> Tensor:
     return torch.add(*(amplitudes * amplitudes).sum(-3).unbind(-1))
 
 
+def collapse(factor: Tensor, effect: Tensor) -> Tensor:
+    """The factor of K rho K^H, for the Kraus operator K = diag(sqrt(effect)). Its trace is the outcome's chance.
+
+    >>> density(collapse(pure(normalise(torch.tensor([1, 1j]))), torch.tensor([1.0, 0.25]))).diagonal().real
+    tensor([0.5000, 0.1250])
+    """
+    return (factor.mT * effect.clamp(min=FLOOR).sqrt().unsqueeze(-2)).mT
+
+
+def moments(outcomes: Tensor, eigenvalues: Tensor) -> tuple[Tensor, Tensor]:
+    """tr(rho O) and the variance about it, from the outcome probabilities (..., d) in the observable's eigenbasis.
+
+    >>> moments(torch.tensor([0.75, 0.25]), torch.tensor([1.0, -1.0]))
+    (tensor(0.5000), tensor(0.7500))
+    """
+    expectation = outcomes @ eigenvalues
+    return expectation, (outcomes * (eigenvalues - expectation.unsqueeze(-1)).square()).sum(-1)
+
+
 def purity(factor: Tensor) -> Tensor:
     """tr rho^2: 1 for a pure state, 1 / d for the most mixed."""
     return intensity(factor.mH @ factor).sum((-2, -1))

@@ -5,9 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import pytorch_lightning as pl
 import torch
 
 from qmtl.cli import main
+from qmtl.cli.training import parse_job
 from tests import made_up
 
 torch.set_num_threads(1)
@@ -66,6 +68,15 @@ def qmtl(*arguments):
 def fit(out, *arguments, command=("fit",)):
     assert qmtl(*command, *arguments, "--out", out) == 0
     return json.loads((out / "metrics.json").read_text())
+
+
+def set_up(*arguments):
+    """A job whose module has its model and its objective, and has not trained."""
+    job = parse_job("fit", list(map(str, arguments)))
+    job.module.trainer = pl.Trainer(accelerator="cpu", logger=False)
+    job.module.trainer.datamodule = job.data
+    job.module.setup("fit")
+    return job
 
 
 def start(*arguments, **options):

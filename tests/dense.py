@@ -31,7 +31,10 @@ def born(rho, vectors):
 
 
 def classify(heads, outcomes, dim):
-    return heads((dim * outcomes + 1e-6).sqrt() - 1)
+    readouts = (dim * outcomes + 1e-6).sqrt() - 1
+    return {
+        task: head(readouts[:, index] if readouts.ndim == 3 else readouts) for index, (task, head) in enumerate(heads)
+    }
 
 
 def qpm_layers(network, psi, contexts, weights):
@@ -116,7 +119,9 @@ def qmnn(network, batch):
 def qmf(network, batch):
     vectors, rows = unit(network.vectors()).T, []
     mixed = torch.eye(network.dim, dtype=vectors.dtype) / network.dim
-    for turn, words in enumerate(network.channels["text"](batch.words).split(batch.word_counts.tolist())):
+    for turn, words in enumerate(
+        network.channels["text"](batch.sequences["text"][0]).split(batch.sequences["text"][1].tolist())
+    ):
 
         def state(word, turn=turn):
             kets = {
@@ -177,7 +182,7 @@ def mean_projector(vectors):
 
 def sequences(block, batch):
     if block.modality == "text":
-        return block.linear(batch.words).split(batch.word_counts.tolist())
+        return block.linear(batch.sequences["text"][0]).split(batch.sequences["text"][1].tolist())
     return [
         block.linear(features)[None][: int(present)]
         for features, present in zip(batch.features[block.modality], batch.present[block.modality], strict=True)

@@ -105,7 +105,7 @@ def run_line(line, monkeypatch):
         arguments += ["--data.fold=0"] if "mustard" in arguments else []
     if "meld-teacher" in arguments:  # the stand-in has two layers
         arguments.append("--encoders.tuning.frozen_layers=1")
-    if "--trainer.devices" in arguments:  # ranks rerun the program that started them, here pytest
+    if "--trainer.devices" in arguments:  # each further process would take seconds to start
         arguments[arguments.index("--trainer.devices") + 1] = "1"
     assert qmtl(*arguments, *BRIEFLY.get(arguments[0], [])) == 0, line
 

@@ -7,13 +7,12 @@ import pytest
 from data_modules import MELD, Joint, Memotion, MUStARD
 from qmtl.data.schema import SPLITS
 from qmtl.errors import UserError
-from qmtl.scoring.predictions import class_masks
 from tests import made_up
 from tests.conftest import fit, qmtl
 
 
 def targets(data, split):
-    return {turn.id: turn for turn in data.split(split).turns if turn.labels}
+    return {turn.id: turn for turn in data.corpus[split].turns if turn.labels}
 
 
 def test_meld_with_its_clips_and_their_faults(tmp_path, tiny, capsys):
@@ -21,7 +20,7 @@ def test_meld_with_its_clips_and_their_faults(tmp_path, tiny, capsys):
     data = MELD(str(root))
     train, test = targets(data, "train"), targets(data, "test")
     assert train["dia0_utt0"].text == "It's mine now"
-    assert data.split("train").lengths.tolist() == [3] * 12
+    assert data.corpus["train"].lengths.tolist() == [3] * 12
     assert "train_splits" in train["dia0_utt0"].audio
     assert test["dia0_utt0"].vision.endswith("splits_test/dia0_utt0.mp4")
     assert test["dia0_utt1"].vision.endswith("final_videos_testdia0_utt1.mp4")
@@ -35,10 +34,10 @@ def test_meld_names_a_bad_label_and_a_missing_file(tmp_path):
     path = made_up.meld(tmp_path) / "MELD.Raw" / "dev_sent_emo.csv"
     path.write_text(path.read_text() + "99,Hello,Ana,glee,positive,9,0\n")
     with pytest.raises(UserError, match=r"dev_sent_emo\.csv, row 14: emotion is 'glee'"):
-        MELD(str(tmp_path)).split("val")
+        MELD(str(tmp_path)).corpus["val"]
     path.unlink()
     with pytest.raises(UserError, match=r"no dev_sent_emo\.csv"):
-        MELD(str(tmp_path)).split("val")
+        MELD(str(tmp_path)).corpus["val"]
 
 
 def test_a_modality_with_no_usable_file_is_an_error(tmp_path, tiny, refused):
@@ -87,7 +86,7 @@ def test_mustard_labels_from_a_spreadsheet_or_not_at_all(tmp_path):
     (tmp_path / "mustard-dataset.csv").unlink()
     assert [task.name for task in MUStARD(str(tmp_path)).tasks] == ["sarcasm"]
     with pytest.raises(UserError, match="published apart"):
-        MUStARD(str(tmp_path), tasks=["emotion"]).split("train")
+        MUStARD(str(tmp_path), tasks=["emotion"]).corpus["train"]
     book.save(tmp_path / "MUStARD.xlsx")
     assert MUStARD(str(tmp_path)).read("train") == expected
 
@@ -99,7 +98,7 @@ def test_mustard_folds_never_run_code(tmp_path):
 
     (made_up.mustard(tmp_path) / "split_indices.p").write_bytes(pickle.dumps(Trap()))
     with pytest.raises(UserError, match="not MUStARD's file of folds"):
-        MUStARD(str(tmp_path)).split("train")
+        MUStARD(str(tmp_path)).corpus["train"]
     assert not (tmp_path / "sprung").exists()
 
 
@@ -107,11 +106,11 @@ def test_memotion_captions_and_duplicates(tmp_path):
     data = Memotion(str(made_up.memotion(tmp_path)))
     side = {int(name[6:-4]): split for split in SPLITS for name in targets(data, split)}
     assert all(side[index] == side[index + 10] == side[index + 20] for index in range(10))
-    assert all(len(turn.text.split()) == 6 for split in SPLITS for turn in data.split(split).turns)
+    assert all(len(turn.text.split()) == 6 for split in SPLITS for turn in data.corpus[split].turns)
     assert {task.score for task in data.tasks} == {"f1_macro"}
     assert [len(task.classes) for task in Memotion(str(tmp_path), competition=("C",)).tasks] == [4, 4, 4, 2]
     with pytest.raises(UserError, match="kaggle"):
-        Memotion().split("train")
+        Memotion().corpus["train"]
 
 
 def test_memotion_official_test_set(tmp_path):
@@ -127,7 +126,7 @@ def test_memotion_official_test_set(tmp_path):
         "very_offensive",
         "not_motivational",
     ]
-    assert len(data.split("train")) + len(data.split("val")) == 40
+    assert len(data.corpus["train"]) + len(data.corpus["val"]) == 40
 
 
 def test_joint_removes_overlap_and_matches_classes_by_name(tmp_path, tiny, capsys):
@@ -139,11 +138,11 @@ def test_joint_removes_overlap_and_matches_classes_by_name(tmp_path, tiny, capsy
     )
     made_up.memotion(tmp_path / "memotion")
     data = Joint({"meld": MELD(), "mustard": MUStARD()}, str(tmp_path), weights={"mustard": 2})
-    texts = {turn.text for turn in data.split("train").turns}
+    texts = {turn.text for turn in data.corpus["train"].turns}
     assert "Yeah." in texts
     assert not {shared.upper() + "!", context} & texts
     emotion = next(task for task in data.tasks if task.name == "emotion")
-    assert class_masks(data, emotion).sum(1).tolist() == [7, 9] and len(emotion.classes) == 9
+    assert data.corpus.allowed(emotion, "train").sum(1).tolist() == [7, 9] and len(emotion.classes) == 9
     sources = [int(batch.source[start]) for batch in data.train_dataloader() for start in batch.offsets[:-1]]
     assert (sources.count(0), sources.count(1)) == (12, 2 * len(data.sets["mustard"].read("train")))
 
@@ -161,9 +160,9 @@ def test_joint_removes_overlap_and_matches_classes_by_name(tmp_path, tiny, capsy
 
 def test_real_meld_and_its_older_copy(real_data):
     new, old = MELD(str(real_data / "meld")), MELD(str(real_data / "meld_archive_csv"))
-    assert [len(new.split(name).turns) for name in SPLITS] == [9989, 1109, 2610]
+    assert [len(new.corpus[name].turns) for name in SPLITS] == [9989, 1109, 2610]
     assert [
-        sum(a.text != b.text for a, b in zip(new.split(name).turns, old.split(name).turns, strict=True))
+        sum(a.text != b.text for a, b in zip(new.corpus[name].turns, old.corpus[name].turns, strict=True))
         for name in SPLITS
     ] == [1, 0, 0]
 
@@ -173,9 +172,9 @@ def test_real_mustard(real_data):
     items = [turn for fold in range(5) for turn in targets(MUStARD(root, fold=fold), "test").values()]
     assert len({turn.id for turn in items}) == 690
     assert all(len(turn.labels) == 3 for turn in items)
-    assert len(MUStARD(root, split="speaker-independent").split("test")) == 356
+    assert len(MUStARD(root, split="speaker-independent").corpus["test"]) == 356
 
 
 def test_real_memotion(real_data):
     data = Memotion(str(real_data / "memotion"))
-    assert sum(len(data.split(name)) for name in SPLITS) == 6992
+    assert sum(len(data.corpus[name]) for name in SPLITS) == 6992

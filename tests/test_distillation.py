@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from qmtl.cli.training import parse_job
 from qmtl.models import Output
-from qmtl.models.saved import SavedModel
-from qmtl.scoring.predictions import Predictions
+from qmtl.saving.format import SavedModel
 from qmtl.training import distillation
+from qmtl.training.objective import Objective
 from tests import made_up
-from tests.conftest import fit
+from tests.conftest import fit, set_up
 
 QUICK = ["--trainer.max_epochs=8", "--model.learning_rate=0.02", "--model.network.dropout=0", "--report=false"]
 
@@ -23,19 +22,19 @@ def teacher(planted, tmp_path_factory):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_loss_and_its_gradient_equal_a_float64_reference(planted, seed):
-    job, random = parse_job("fit", [*map(str, planted), "--data.tasks=[second]"]), np.random.default_rng(seed)
-    job.check_inputs()
-    job.data.setup("fit")
-    train = job.data.split("train")
-    taught = random.normal(0, 3, (len(train.turns), 3)).astype(np.float32)
-    job.module.objective.learn_from(Predictions(job.data, "train", {"second": taught}), 0.6)
-    batch = train.batch(random.permutation(len(train))[:20])
+    job, random = set_up(*planted, "--data.tasks=[second]"), np.random.default_rng(seed)
+    train = job.data.encoded["train"]
+    taught = random.normal(0, 3, (len(train.split.turns), 3)).astype(np.float32)
+    objective = Objective(job.corpus, job.corpus.tasks, taught={"second": taught}, teacher_share=0.6)
+    batch = train.batch(random.permutation(len(train.split))[:20])
     logits = torch.from_numpy(random.normal(size=(len(batch), 3))).requires_grad_()
 
-    known = batch.labels[:, 0] >= 0
+    known = batch.labels["second"] >= 0
     entropy, targets = torch.nn.functional.cross_entropy, (torch.from_numpy(taught).double() / 2).softmax(-1)
-    expected = 0.4 * entropy(logits, batch.labels[:, 0]) + 2.4 * entropy(logits[known] / 2, targets[batch.rows[known]])
-    found = job.module.objective(Output({"second": logits.float()}), batch).double()
+    expected = 0.4 * entropy(logits, batch.labels["second"]) + 2.4 * entropy(
+        logits[known] / 2, targets[batch.rows[known]]
+    )
+    found = objective(Output({"second": logits.float()}), batch).double()
     for ours, theirs in ((found, expected), [torch.autograd.grad(loss, logits) for loss in (found, expected)]):
         torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
 

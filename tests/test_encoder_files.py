@@ -16,7 +16,8 @@ import xxhash
 import yaml
 
 from qmtl import hardware
-from qmtl.encoders import AudioEncoder, Encoders, TextEncoder, Tuning, VisionEncoder, frozen, hashing, hub
+from qmtl.data import hashing
+from qmtl.encoders import AudioEncoder, Encoders, TextEncoder, Tuning, VisionEncoder, frozen, hub
 from qmtl.encoders.cache import FeatureCache
 from qmtl.encoders.pinning import pinned, shareable
 from qmtl.errors import UserError
@@ -61,7 +62,7 @@ def cached(settings, items=TEXTS):
     cache, keys = FeatureCache("text", extractor), extractor.hashes(items)
     missing = cache.missing(items, keys)
     cache.fill(missing)
-    return cache.vectors(keys).dense(np.arange(len(items))), len(missing), cache.folder
+    return cache.vectors(keys).means(np.arange(len(items))), len(missing), cache.folder
 
 
 def shard(folder):

@@ -9,11 +9,12 @@ import yaml
 from PIL import Image
 
 from qmtl import hardware
+from qmtl.data import hashing
 from qmtl.data.schema import Turn
 from qmtl.data.split import Split
-from qmtl.encoders import Encoders, TextEncoder, Tuning, VisionEncoder, frozen, hashing
+from qmtl.encoders import Encoders, TextEncoder, Tuning, VisionEncoder, frozen
 from qmtl.encoders.cache import FeatureCache
-from qmtl.encoders.encode import SplitEncoder
+from qmtl.encoders.encode import StreamEncoder
 from qmtl.encoders.tuned import TunedText, TurnTokenizer, windows
 from qmtl.errors import UserError
 from qmtl.fast_cpu import unmasked_attention
@@ -40,9 +41,9 @@ def extracted(monkeypatch):
 
 
 def features(encoders, items, modality="text"):
-    split = Split([[Turn("", **{modality: item})] for item in items])
-    SplitEncoder(encoders, [modality], hardware.CPU).through_cache([split])
-    return split.features[modality].dense(np.arange(len(items)))
+    split = Split.of([[Turn("", **{modality: item})] for item in items])
+    (encoded,) = StreamEncoder(encoders, [modality], hardware.CPU).through_cache([split])
+    return encoded.streams[modality].means(np.arange(len(items)))
 
 
 def test_cached_features_are_the_encoders_own(encoders):

@@ -4,8 +4,9 @@ from qmtl import files
 
 # Each may import only from those before it.
 LAYERS = """
-errors files console interrupts hardware fast_cpu quantum cognition metrics
-data encoders models predictor datamodule scoring report training study cli __main__ data_modules
+errors files console interrupts hardware fast_cpu hosting names recipes quantum cognition metrics
+tasks data encoders models saving inference datamodule evaluation report training parsing config jobs run studies
+api cli __main__ data_modules
 """
 
 

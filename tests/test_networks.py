@@ -3,8 +3,10 @@ import pytest
 import torch
 
 from qmtl import models
+from qmtl.data.batch import EncodedSplit
 from qmtl.data.schema import Task, Turn
-from qmtl.data.split import Split, Vectors
+from qmtl.data.split import Split
+from qmtl.data.streams import Stream
 from qmtl.fast_cpu import Dropout
 from qmtl.models.decision_fusion import Qubit
 from qmtl.models.network import Network, built
@@ -22,27 +24,28 @@ def random_split(seed, changed=()):
     """Every modality is missing somewhere, and turn 2 has none. The `changed` turns get other contents."""
     draws = [np.random.default_rng([seed, turn, turn in changed]) for turn in range(sum(LENGTHS))]
     turns = [Turn(str(turn), speaker=str(draw.choice(["A", "B", ""]))) for turn, draw in enumerate(draws)]
-    split = Split(
-        [turns[start : start + length] for start, length in zip(np.cumsum([0, *LENGTHS]), LENGTHS, strict=False)]
+    streams, split = (
+        {},
+        Split.of(
+            [turns[start : start + length] for start, length in zip(np.cumsum([0, *LENGTHS]), LENGTHS, strict=False)]
+        ),
     )
     for name, width in WIDTHS.items():
         items = [
             draw.normal(size=width) if turn != 2 and draw.random() < 0.75 else None for turn, draw in enumerate(draws)
         ]
-        split.features[name] = Vectors.of(items, width)
-    has_text = split.features["text"].counts
-    split.words = Vectors.of(
+        streams[name] = Stream.of(items, width)
+    has_text = streams["text"].counts
+    words = Stream.of(
         [draw.normal(size=(draw.integers(1, 5) * has, 5)) for draw, has in zip(draws, has_text, strict=True)], 5
     )
-    return split
+    return EncodedSplit(split, streams, {"text": words})
 
 
 def batch_of(split, conversations=(0, 1, 2), dtype=torch.float64):
     batch = split.batch(np.array(conversations))
-    batch.features, batch.words = (
-        {name: values.to(dtype) for name, values in batch.features.items()},
-        batch.words.to(dtype),
-    )
+    batch.features = {name: values.to(dtype) for name, values in batch.features.items()}
+    batch.sequences = {name: (values.to(dtype), counts) for name, (values, counts) in batch.sequences.items()}
     return batch
 
 

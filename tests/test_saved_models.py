@@ -8,10 +8,11 @@ import safetensors.torch
 import torch
 
 import qmtl as package
-from qmtl import files, predictor
+from qmtl import files
 from qmtl.encoders.tuned import TunedText
 from qmtl.errors import UserError
-from qmtl.models.saved import SavedModel
+from qmtl.inference import predictor
+from qmtl.saving.format import SavedModel, _checksum
 from tests import made_up
 from tests.conftest import fit, qmtl, start
 from tests.test_training import demo_table, history
@@ -60,7 +61,7 @@ def test_test_takes_a_table_alone(demo_run, tmp_path, refused):
     arguments = ["--config", "custom", "--data.test", table, "--data.tasks", "[emotion]"]
     assert fit(tmp_path / "run", *arguments, command=("test", demo_run))["test/emotion/count"] == 2
     made_up.write_table(table, [["text", "emotion"], ["my cat", "smug"]])
-    assert "row 2" in refused("test", demo_run, *arguments, "--out", tmp_path / "other")
+    assert "--data.label_map" in refused("test", demo_run, *arguments, "--out", tmp_path / "other")
 
 
 @pytest.mark.parametrize(("column", "pattern"), [("audio", "*.wav"), ("image", "*.png")])
@@ -110,6 +111,12 @@ def edit(**changes):
     )
 
 
+def name_a_module(folder):
+    config = json.loads((folder / "config.json").read_text()) | {"network": {"class_path": "this.s", "init_args": {}}}
+    del config["sha256"]
+    edit(**config, sha256=_checksum(config, (folder / "model.safetensors").read_bytes()))(folder)
+
+
 @pytest.mark.parametrize(
     ("harm", "message"),
     [
@@ -120,9 +127,9 @@ def edit(**changes):
         (lambda folder: (folder / "model.safetensors").write_bytes(pickle.dumps(print)), "truncated or altered"),
         (lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"), "Pickles"),
         (lambda folder: (folder / "config.json").write_text("{"), "not a whole qmtl model"),
-        (edit(temperatures={}), "truncated or altered"),
-        (edit(format=2), "format version 2"),
-        (edit(network={"class_path": "this.s", "init_args": {}}), "not one of qmtl's"),
+        (edit(calibration={}), "truncated or altered"),
+        (edit(format=99), "format version 99"),
+        (name_a_module, "not one of qmtl's"),
     ],
 )
 def test_a_harmed_model_is_refused(demo_run, tmp_path, capsys, harm, message):
@@ -139,7 +146,7 @@ def test_a_lora_model_holds_only_what_was_trained_and_merges_exactly(tuned):
     assert names
     assert all("lora_" in name for name in names)
     saved = SavedModel.read(tuned / "run")
-    merged, adapted = saved.restore().text, TunedText(saved.encoders)
+    merged, adapted = saved.restore().text, TunedText(saved.spec.encoders)
     tokens = [[[2, 9, 8, 3], [2, 7, 3]]]
     before = adapted.eval()(tokens)
     adapted.make_trainable()
@@ -173,24 +180,25 @@ def test_finetuning_matches_classes_by_name_and_can_freeze(tuned, tmp_path, caps
     old, new = SavedModel.read(tuned / "run"), SavedModel.read(tmp_path)
 
     def row(saved, name):
-        return saved.weights["network.heads.for_emotion.classes.weight"][saved.tasks[-1].classes.index(name)]
+        return saved.weights["network.heads.for_emotion.classes.weight"][saved.spec.tasks[-1].classes.index(name)]
 
-    assert all(torch.equal(row(old, name), row(new, name)) for name in old.tasks[-1].classes)
+    assert all(torch.equal(row(old, name), row(new, name)) for name in old.spec.tasks[-1].classes)
     assert all(
         torch.equal(weight, new.weights[name]) for name, weight in old.weights.items() if name.startswith("text.")
     )
     assert not torch.equal(*(saved.weights["network.bases.for_emotion.generator"] for saved in (old, new)))
 
 
-def test_calibration_lowers_the_validation_nll(demo_run):
-    metrics = json.loads((demo_run / "metrics.json").read_text())
-    uncalibrated = [float(row["val/nll"]) for row in history(demo_run) if row["val/nll"]][metrics["best_epoch"] - 1]
-    assert metrics["val/nll"] < uncalibrated
+def test_calibration_lowers_the_validation_nll(planted, tmp_path):
+    job = [*planted, "--trainer.max_epochs=1", "--model.class_balance=1", "--report=false"]
+    scaled = fit(tmp_path / "scaled", *job, "--model.calibration=temperature")["val/nll"]
+    (uncalibrated,) = [float(row["val/nll"]) for row in history(tmp_path / "scaled") if row["val/nll"]]
+    assert fit(tmp_path / "full", *job)["val/nll"] < scaled < uncalibrated
 
 
 @pytest.mark.parametrize("name", files.released())
 def test_a_released_model_is_whole_and_small(name):
-    assert SavedModel.read(name).encoders.text.revision
+    assert SavedModel.read(name).spec.encoders.text.revision
     assert sum(path.stat().st_size for path in (files.RELEASED / name).iterdir()) <= 12_000_000
 
 
@@ -222,6 +230,7 @@ def test_a_model_tested_on_its_own_table_leaves_out_what_it_trained_on(demo_run,
 
 def test_a_changed_encoder_folder_is_refused(tmp_path):
     encoder = made_up.text_encoder(tmp_path / "encoder")
+    (tmp_path / "encoder/unlike_any_other.json").write_text("{}")
     fit(
         tmp_path / "run",
         "--config=demo",

@@ -6,8 +6,8 @@ import pytest
 
 from qmtl import interrupts
 from qmtl.cli.study import parse_study
-from qmtl.scoring import baselines
-from qmtl.scoring.statistics import Samples
+from qmtl.evaluation import baselines
+from qmtl.evaluation.statistics import Samples
 from tests import made_up
 from tests.conftest import qmtl
 from tests.test_resuming import SignalAt
@@ -116,8 +116,8 @@ def test_intervals_cover_a_true_difference_of_zero():
 
 def test_a_grid_may_hold_lists(planted):
     assert parse_study([*map(str, planted), "--grid", "data.modalities=[x],[x,y]"]).points == [
-        ["--data.modalities=[x]"],
-        ["--data.modalities=[x,y]"],
+        {"data.modalities": "[x]"},
+        {"data.modalities": "[x,y]"},
     ]
 
 

@@ -8,7 +8,7 @@ import pandas
 import pytest
 
 from data_modules import Custom
-from qmtl import console
+from qmtl import console, names
 from qmtl.data import schema, tables, text_files
 from qmtl.data.tables import read_table
 from qmtl.errors import UserError
@@ -219,34 +219,27 @@ def test_custom_labels_columns_and_paths(tmp_path):
     path = str(write_table(tmp_path / "t.csv", rows))
     data = Custom(path, path, columns={"text": "Line", "conversation": "chat"}, tasks=["Mood", "stars"])
     assert [task.classes for task in data.tasks] == [("bad", "Very Good"), ("-1", "1")]
-    train = data.split("train")
+    train = data.corpus["train"]
     assert [turn.text for turn in train.turns] == ["a", "c", "b", "d"]
     assert train.lengths.tolist() == [2, 1, 1]
-    assert train.labels.tolist() == [[1, 1], [0, -100], [1, 0], [1, 1]]
+    assert [targets.tolist() for targets in train.targets.values()] == [[1, 0, 1, 1], [1, -100, 0, 1]]
     assert train.turns[0].vision == str(tmp_path / "pics" / "a.png")
     assert data.table("train")["mood"][1] == "bad"
 
 
 def test_signs_keep_labels_apart():
-    assert len({schema.class_key(label) for label in ("A", "A-", "A+", "1", "-1", "1-")}) == 6
-    assert schema.class_key("Not-Sarcastic") == schema.class_key(" not  sarcastic")
+    assert len({names.label_key(label) for label in ("A", "A-", "A+", "1", "-1", "1-")}) == 6
+    assert names.label_key("Not-Sarcastic") == names.label_key(" not  sarcastic")
 
 
 def test_a_last_column_may_have_no_name(tmp_path):
     assert read(write_table(tmp_path / "t.csv", [["text", "mood", ""], ["a", "up", 0]])) == [["a", "up"]]
 
 
-def test_a_label_never_seen_in_training_is_named_with_its_row(tmp_path):
-    val = write_table(tmp_path / "val.csv", [ROWS[0], ["a", "up"], ["b", "sideways"]])
-    data = Custom(str(write_table(tmp_path / "t.csv", ROWS)), str(val), tasks=["mood"])
-    with pytest.raises(UserError, match=r"val\.csv, row 3: the mood label 'sideways'"):
-        data.split("val")
-
-
 def test_carved_splits_keep_conversations_and_their_repeats_whole(tmp_path):
     rows = [[f"text {number % 30} {turn}", number, "ab"[turn]] for number in range(60) for turn in range(2)]
     data = Custom(str(write_table(tmp_path / "t.csv", [["text", "conversation", "mood"], *rows])), tasks=["mood"])
-    splits = [data.split(name) for name in schema.SPLITS]
+    splits = [data.corpus[name] for name in schema.SPLITS]
     assert sum(len(split.turns) for split in splits) == 120
     assert all((split.lengths == 2).all() for split in splits)
     assert sum(len({turn.text for turn in split.turns}) for split in splits) == 60
@@ -256,7 +249,7 @@ def test_too_long_a_conversation_is_refused(tmp_path):
     rows = [["text", "conversation", "mood"], *(["a", 1, "ab"[turn % 2]] for turn in range(schema.MAX_TURNS + 1))]
     path = str(write_table(tmp_path / "t.csv", rows))
     with pytest.raises(UserError, match="over the limit of 20,000 turns"):
-        Custom(path, path, tasks=["mood"]).split("train")
+        Custom(path, path, tasks=["mood"]).corpus["train"]
 
 
 def test_a_tsv_without_quoting_keeps_its_quotes(tmp_path):

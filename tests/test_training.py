@@ -12,13 +12,11 @@ from sklearn import metrics as sk
 import qmtl as package
 from data_modules import Custom
 from qmtl import files
-from qmtl.cli.recipes import shipped_recipes
-from qmtl.cli.training import parse_job
 from qmtl.data.sampling import share_out
-from qmtl.scoring.predictions import Predictions
+from qmtl.recipes import shipped_recipes
 from qmtl.training.module import MultitaskModule
 from tests import made_up
-from tests.conftest import fit, qmtl, start
+from tests.conftest import fit, qmtl, set_up, start
 
 NETWORKS = [name for name, path in shipped_recipes().items() if path.parent.name in ("model", "ablation")]
 
@@ -50,14 +48,12 @@ def test_every_network_fits_saves_loads_and_predicts(recipe, tiny, tmp_path):
     tasks = ["--data.tasks", "[sarcasm]"] if recipe == "decision-fusion" else []
     arguments = ["--config", "demo", "--config", tiny, "--config", recipe, *tasks, "--trainer.max_epochs", "1"]
     fit(tmp_path, *arguments)
-    data = parse_job("fit", list(map(str, arguments))).data
-    scored = next(part for part in Predictions.load(tmp_path, data, "test").parts() if part.name == "sarcasm")
-    predicted = {
-        row["id"]: list(row["sarcasm"]["probabilities"].values()) for row in package.load(tmp_path).stream(demo_table())
-    }
-    np.testing.assert_allclose(
-        [predicted[turn.id] for turn in data.split("test").turns], np.exp(scored.log_probabilities), atol=1e-4
-    )
+    predicted = {row["id"]: row["sarcasm"] for row in package.load(tmp_path).stream(demo_table())}
+    scored = package.Run(tmp_path).predictions("test")
+    assert len(scored)
+    for row in scored:
+        assert predicted[row["id"]]["probabilities"] == pytest.approx(row["sarcasm"]["probabilities"], abs=1e-4)
+        assert predicted[row["id"]]["label"] == row["sarcasm"]["label"]
 
 
 def test_a_network_that_cannot_apply_says_so_before_training(tiny, tmp_path, refused):
@@ -72,13 +68,13 @@ def test_it_learns_and_scores_as_scikit_learn_does(planted, tmp_path):
     metrics = fit(tmp_path, *arguments)
     assert metrics["test/first/accuracy"] > 0.8
     assert int(history(tmp_path)[-2]["epoch"]) + 1 == metrics["best_epoch"] + 3
-    for part in Predictions.load(tmp_path, parse_job("fit", list(map(str, planted))).data, "test").parts():
+    for part in package.Run(tmp_path).stored("test").parts:
         expected = {
-            f"f1_{average}": sk.f1_score(part.labels, part.predicted, average=average)
+            f"f1_{average}": sk.f1_score(part.targets, part.decisions, average=average)
             for average in ("weighted", "macro")
         }
-        expected["accuracy"] = sk.accuracy_score(part.labels, part.predicted)
-        expected["nll"] = sk.log_loss(part.labels, np.exp(part.log_probabilities), labels=range(len(part.task.classes)))
+        expected["accuracy"] = sk.accuracy_score(part.targets, part.decisions)
+        expected["nll"] = sk.log_loss(part.targets, np.exp(part.values), labels=range(len(part.task.classes)))
         assert {key: metrics[f"test/{part.name}/{key}"] for key in expected} == pytest.approx(expected)
 
 
@@ -127,14 +123,12 @@ def test_the_loss_is_the_weighted_cross_entropy(planted):
         "--model.label_smoothing",
         "0",
     ]
-    job = parse_job("fit", [*map(str, planted), *settings])
-    job.check_inputs()
-    job.data.setup("fit")
-    batch = job.data.split("train").batch(np.arange(20))
+    job = set_up(*planted, *settings, "--model.joint=false")
+    batch = job.data.encoded["train"].batch(np.arange(20))
     logits = {"first": torch.randn(len(batch), 2), "second": torch.randn(len(batch), 3)}
     entropy = torch.nn.functional.cross_entropy
-    expected = entropy(logits["first"], batch.labels[:, 0], torch.tensor([5.0, 1])) + 3 * entropy(
-        logits["second"], batch.labels[:, 1]
+    expected = entropy(logits["first"], batch.labels["first"], torch.tensor([5.0, 1])) + 3 * entropy(
+        logits["second"], batch.labels["second"]
     )
     torch.testing.assert_close(job.module.objective(package.models.Output(logits), batch), expected)
 
@@ -151,19 +145,14 @@ def test_incompatibility_can_be_penalised_or_rewarded(planted, tmp_path):
 
 def test_features_too_large_to_hold_give_the_same_run(planted, tmp_path, monkeypatch):
     held = fit(tmp_path / "held", *planted, "--trainer.max_epochs", 2)
-    monkeypatch.setattr("qmtl.data.split._RESIDENT_BYTES", 0)
+    monkeypatch.setattr("qmtl.data.batch._RESIDENT_BYTES", 0)
     assert fit(tmp_path / "mapped", *planted, "--trainer.max_epochs", 2) == held
 
 
 @pytest.mark.parametrize("recipe", ["qpm", "classical", "tuned"])
 def test_a_step_never_waits_for_its_device(recipe, tiny, monkeypatch):
     """A meta tensor has no values, so whatever would read one back from a GPU fails here."""
-    job = parse_job("fit", ["--config=demo", f"--config={tiny}", f"--config={recipe}"])
-    job.check_inputs()
-    job.module.trainer = pl.Trainer(accelerator="cpu", logger=False)
-    job.module.trainer.datamodule = job.data
-    job.data.setup("fit")
-    job.module.setup("fit")
+    job = set_up("--config=demo", f"--config={tiny}", f"--config={recipe}")
     module, batch = job.module.to("meta"), next(iter(job.data.train_dataloader())).to("meta")
     with pytest.raises(RuntimeError, match="meta"):
         batch.position.max().item()

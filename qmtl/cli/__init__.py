@@ -18,8 +18,9 @@ COMMANDS = {
     "finetune": ("training", "train on from a saved model"),
     "predict": ("predict", "label texts, conversations, images and clips"),
     "study": ("study", "compare recipes over seeds and folds, beside baselines"),
+    "compare": ("compare", "give the paired differences between finished runs"),
     "submit": ("submit", "queue any of these on SLURM"),
-    "list": ("recipes", "show the recipes and released models"),
+    "list": ("listing", "show the recipes and released models"),
 }
 USAGE = "\n".join(
     [
@@ -57,6 +58,7 @@ def main(arguments: Sequence[str]) -> int:
         with importing():
             commands = importlib.import_module(f"qmtl.cli.{COMMANDS[name][0]}")
         getattr(commands, f"{name}_command")(list(arguments[1:]))
+        sys.stdout.flush()  # here, where a full disk is still an error
     except SystemExit as stop:
         return stop.code if isinstance(stop.code, int) else 1
     except BrokenPipeError:

@@ -21,12 +21,33 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         "--text", action="append", help="a text to label, in place of a file; repeat it for a conversation"
     )
     parser.add_argument("--columns", type=_mapping, help="the table's own column names, as in '{text: Utterance}'")
+    parser.add_argument(
+        "--explain", action="store_true", help="add each turn's relative entropies, order effects and more"
+    )
+    parser.add_argument(
+        "--given",
+        action="append",
+        default=[],
+        metavar="TASK",
+        help="a task whose labels the file holds; with --text, TASK=LABEL",
+    )
+    for modality in ("text", "audio", "vision"):
+        parser.add_argument(
+            f"--encoders.{modality}.name",
+            dest=f"{modality}_folder",
+            metavar="FOLDER",
+            help=f"where a local {modality} encoder is now",
+        )
     parser.add_argument("--device", help="cpu or cuda; by default a GPU if there is one")
     options = parser.parse_intermixed_args(arguments)
     if (options.file is None) == (options.text is None):
         parser.error("give either a file or --text")
     if options.file is not None and not Path(options.file).exists():
         raise UserError(f"{options.file} does not exist")
+    if any(("=" in task) != (options.file is None) for task in options.given):
+        parser.error("--given takes TASK with a file, and TASK=LABEL with --text")
+    folders = {key.removesuffix("_folder"): value for key, value in vars(options).items() if key.endswith("_folder")}
+    options.encoders = {modality: folder for modality, folder in folders.items() if folder}
     return options
 
 
@@ -34,10 +55,10 @@ def check_predict(arguments: list[str]) -> None:
     """Find a mistake, and download the model, without predicting."""
     from qmtl.data.rows import Columns
     from qmtl.data.tables import read_table
-    from qmtl.models.saved import SavedModel
+    from qmtl.saving.format import SavedModel
 
     options = _parse(arguments)
-    SavedModel.read(options.model).locate_encoders()
+    SavedModel.read(options.model).with_encoders(options.encoders).locate_encoders()
     if options.file is not None:
         next(read_table(Path(options.file), Columns(options.columns).required), None)
 
@@ -45,11 +66,14 @@ def check_predict(arguments: list[str]) -> None:
 def predict_command(arguments: list[str]) -> None:
     options = _parse(arguments)
     with importing():
-        predictor = load(options.model, options.device)
+        predictor = load(options.model, options.device, options.encoders)
     if options.text:
-        predictions = iter(predictor.predict({"text": text, "conversation": "-"} for text in options.text))
+        given = dict(pair.split("=", 1) for pair in options.given)  # they describe the last turn
+        rows = [{"text": text, "conversation": "-"} for text in options.text]
+        rows[-1] |= given
+        predictions = iter((predictor.explain if options.explain else predictor.predict)(rows, given=given))
     else:
-        predictions = predictor.stream(options.file, options.columns)
+        predictions = predictor.stream(options.file, options.columns, given=options.given, explain=options.explain)
     with console.progress("Predicting", None, "row", shown=options.file is not None) as bar:
         for prediction in predictions:
             print(json.dumps(prediction))

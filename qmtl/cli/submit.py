@@ -10,6 +10,7 @@ from pathlib import Path
 
 from qmtl import console, files
 from qmtl.errors import UserError
+from qmtl.hosting import tidily
 
 SUBMITTABLE = ("fit", "finetune", "test", "prepare", "study", "predict")
 # Options that the template or the checks depend on, and what to use instead.
@@ -153,13 +154,15 @@ def _checked(command: list[str], nodes: int, tasks: int) -> tuple[list[str], Pat
     if name == "study":
         from qmtl.cli.study import parse_study
 
-        study = parse_study(arguments)
-        study.check()
+        with tidily():
+            study = parse_study(arguments)
+            study.check()
         return [*command, "--out", str(study.out)], study.out, f"0-{len(study.runs) - 1}"
     from qmtl.cli.training import parse_job
     from qmtl.training.launch import check_layout
 
-    job = parse_job(name, [argument for argument in arguments if argument != "--download-only"])
-    check_layout(job.trainer_options, nodes, tasks)
-    job.check()
+    with tidily():
+        job = parse_job(name, [argument for argument in arguments if argument != "--download-only"])
+        check_layout(job.trainer_options, nodes, tasks)
+        job.check()
     return (command, Path(), None) if name == "prepare" else ([*command, "--out", str(job.out)], job.out, None)

@@ -6,10 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
-from qmtl.data.batch import Batch
-from qmtl.data.split import Split
+from qmtl.data.batch import Batch, EncodedSplit, tensors
 
 
 def epoch_order(groups: list[np.ndarray], weights: list[float], seed: int, epoch: int) -> np.ndarray:
@@ -39,7 +37,7 @@ def share_out(conversations: np.ndarray, costs: np.ndarray, parts: int) -> list[
 class TrainingBatches:
     """One rank's batches for `steps` of an epoch, `accumulate` to a step."""
 
-    split: Split
+    encoded: EncodedSplit
     order: Callable[[], np.ndarray]
     batch_size: int
     steps: range
@@ -51,27 +49,29 @@ class TrainingBatches:
         return len(self.steps) * self.accumulate
 
     def __iter__(self) -> Iterator[Batch]:
-        order, costs = self.order(), self.split.costs()
+        order, split, parts = self.order(), self.encoded.split, self.world_size * self.accumulate
         for step in self.steps:
             chosen = order[step * self.batch_size : (step + 1) * self.batch_size]
             # Every rank can count the whole step's labels, so the loss needs no collective to be scaled right.
-            step_labels = torch.from_numpy(self.split.labels[self.split.rows(chosen)])
-            for share in share_out(chosen, costs, self.world_size * self.accumulate)[self.rank :: self.world_size]:
-                batch = self.split.batch(share)
-                batch.step_labels = step_labels
+            rows = split.rows(chosen)
+            labels = tensors({name: targets[rows] for name, targets in split.targets.items()}) if parts > 1 else None
+            for share in share_out(chosen, self.encoded.costs, parts)[self.rank :: self.world_size]:
+                batch = self.encoded.batch(share)
+                if labels is not None:
+                    batch.step_labels, batch.step_labelled = labels, int(split.labelled[rows].sum())
                 yield batch
 
 
 class EvaluationBatches:
     """One rank's batches of a split. Ranks take whole batches, so the arithmetic is the same at any world size."""
 
-    def __init__(self, split: Split, rank: int = 0, world_size: int = 1) -> None:
-        chunks = split.chunks()
-        self.split = split
-        self.chunks = (chunks + [np.empty(0, np.int64)] * (-len(chunks) % world_size))[rank::world_size]
+    def __init__(self, encoded: EncodedSplit, rank: int = 0, world_size: int = 1, even: bool = True) -> None:
+        chunks = encoded.chunks()
+        self.encoded = encoded
+        self.chunks = (chunks + [np.empty(0, np.int64)] * (-len(chunks) % world_size * even))[rank::world_size]
 
     def __len__(self) -> int:
         return len(self.chunks)
 
     def __iter__(self) -> Iterator[Batch]:
-        return map(self.split.batch, self.chunks)
+        return map(self.encoded.batch, self.chunks)

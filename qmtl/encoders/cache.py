@@ -21,7 +21,7 @@ import xxhash
 from filelock import FileLock, Timeout
 
 from qmtl import console, files
-from qmtl.data.split import Vectors
+from qmtl.data.streams import Stream
 from qmtl.encoders import hub
 from qmtl.encoders.frozen import Extractor, Features
 from qmtl.encoders.settings import Encoder
@@ -79,10 +79,10 @@ class FeatureCache:
                 if lots:
                     time.sleep(0.1)
 
-    def vectors(self, keys: np.ndarray) -> Vectors:
+    def vectors(self, keys: np.ndarray) -> Stream:
         if not self._holds(keys).all():
             raise UserError(f"features written to the cache {self.folder} are gone or damaged: check its disk")
-        return Vectors(self._blocks, self._spans[np.searchsorted(self._keys, keys)], self.width)
+        return Stream(self._blocks, self._spans[np.searchsorted(self._keys, keys)], self.width)
 
     def _holds(self, keys: np.ndarray) -> np.ndarray:
         self._take_in(keys)

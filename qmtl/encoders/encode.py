@@ -1,23 +1,27 @@
-"""Filling splits with features: through the cache for training, directly for prediction."""
+"""From a split's turns to its streams: through the cache for training, directly for prediction."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
 import torch
 
 from qmtl import console
-from qmtl.data.split import Split, Vectors
+from qmtl.data.batch import EncodedSplit
+from qmtl.data.split import Split
+from qmtl.data.streams import RawStream, Stream
 from qmtl.encoders import frozen, hub
 from qmtl.encoders.settings import ENCODED, Encoders
 from qmtl.encoders.tuned import TurnTokenizer
 from qmtl.errors import UserError
 
+Extracted = tuple[Stream, dict[str, str]]  # with why each item that has no vectors has none
 
-class SplitEncoder:
+
+class StreamEncoder:
     def __init__(self, encoders: Encoders, modalities: Sequence[str], device: torch.device) -> None:
-        self.encoders, self.modalities = encoders, modalities
+        self.encoders, self.modalities, self.device = encoders, modalities, device
         self.tuned = encoders.tuned and "text" in modalities
         streams = [name for name in modalities if name in ENCODED and not (name == "text" and self.tuned)]
         streams += ["words"] if encoders.text.words and "text" in streams else []
@@ -27,71 +31,80 @@ class SplitEncoder:
     def tokenizer(self) -> TurnTokenizer:
         return TurnTokenizer(self.encoders)
 
-    def through_cache(self, splits: Sequence[Split]) -> None:
-        from qmtl.encoders.cache import FeatureCache
-
-        for stream, extractor in self.extractors.items():
-            cache = FeatureCache(stream, extractor)
-            items = [_items(split, stream) for split in splits]
-            keys = [extractor.hashes(part) for part in items]
-            missing = {
-                key: item for pair in zip(items, keys, strict=True) for key, item in cache.missing(*pair).items()
-            }
-            if missing:
-                console.say(
-                    f"Extracting {stream} from {len(missing):,} new items: "
-                    f"{_size(extractor, missing)} in {cache.folder}"
-                )
-                cache.fill(missing)
-                vars(extractor).pop("model", None)  # training needs the memory
-            for split, its_items, its_keys in zip(splits, items, keys, strict=True):
-                _attach(split, stream, vectors := cache.vectors(its_keys))
-                for row in np.flatnonzero(vectors.counts == 0):
-                    if its_items[row]:
-                        split.skipped[stream, its_items[row]] = cache.failures.get(
-                            int(its_keys[row]), "missing or unreadable"
-                        )
+    def through_cache(self, splits: Sequence[Split]) -> list[EncodedSplit]:
+        """Several splits at once, so that each encoder is loaded once."""
+        found = {name: self._cached(name, [_items(split, name) for split in splits]) for name in self.extractors}
         widths = {
             name: vector.size for split in splits for turn in split.turns for name, vector in turn.features.items()
         }
-        for split in splits:
-            self._add_uncached(split, widths)
+        return [
+            self._assemble(split, {name: parts[index] for name, parts in found.items()}, widths, self.device)
+            for index, split in enumerate(splits)
+        ]
 
-    def directly(self, split: Split, widths: Mapping[str, int]) -> None:
-        for stream, extractor in self.extractors.items():
-            items = _items(split, stream)
-            distinct = list(dict.fromkeys(filter(None, items)))
-            results = dict(zip(distinct, extractor(distinct) if distinct else (), strict=True))
-            split.skipped |= {(stream, item): why for item, why in results.items() if isinstance(why, str)}
-            arrays = {item: array for item, array in results.items() if not isinstance(array, str)}
-            _attach(
-                split,
-                stream,
-                Vectors.of([arrays.get(item) for item in items], widths["text" if stream == "words" else stream]),
+    def directly(self, split: Split, widths: Mapping[str, int]) -> EncodedSplit:
+        found = {
+            name: _extract(extractor, _items(split, name), widths[_attribute(name)])
+            for name, extractor in self.extractors.items()
+        }
+        return self._assemble(split, found, widths, None)
+
+    def _cached(self, name: str, items: list[list[str]]) -> list[Extracted]:
+        from qmtl.encoders.cache import FeatureCache
+
+        extractor = self.extractors[name]
+        cache, keys = FeatureCache(name, extractor), [extractor.hashes(part) for part in items]
+        missing = {key: item for pair in zip(items, keys, strict=True) for key, item in cache.missing(*pair).items()}
+        if missing:
+            console.say(
+                f"Extracting {name} from {len(missing):,} new items: {_size(extractor, missing)} in {cache.folder}"
             )
-        self._add_uncached(split, widths)
+            cache.fill(missing)
+            vars(extractor).pop("model", None)  # training needs the memory
+        found = []
+        for its_items, its_keys in zip(items, keys, strict=True):
+            stream = cache.vectors(its_keys)
+            lacking = [row for row in np.flatnonzero(~stream.present) if its_items[row]]
+            found.append(
+                (stream, {its_items[row]: cache.failures.get(int(its_keys[row]), "missing") for row in lacking})
+            )
+        return found
 
-    def _add_uncached(self, split: Split, widths: Mapping[str, int]) -> None:
-        for name in self.modalities:
-            if name not in ENCODED:
-                columns = [turn.features.get(name) for turn in split.turns]
-                if any(vector is not None and vector.size != widths[name] for vector in columns):
-                    raise UserError(f"the column {name} must have {widths[name]} numbers in every row")
-                split.features[name] = Vectors.of(columns, widths.get(name, 1))
+    def _assemble(
+        self, split: Split, found: Mapping[str, Extracted], widths: Mapping[str, int], device: torch.device | None
+    ) -> EncodedSplit:
+        streams = {name: stream for name, (stream, _) in found.items()}
+        sequences = {"text": streams.pop("words")} if "words" in streams else {}
+        streams |= {name: _given(split, name, widths.get(name, 1)) for name in self.modalities if name not in ENCODED}
+        inputs = {}
         if self.tuned:
-            split.tokens = self.tokenizer(split.turns)
+            tokens, spoken = self.tokenizer(split.turns), np.array([bool(turn.text) for turn in split.turns])
+            inputs["text"] = RawStream(tokens, spoken, np.fromiter(map(len, tokens), np.int64))
+        skipped = {(name, item): why for name, (_, failures) in found.items() for item, why in failures.items()}
+        return EncodedSplit(split, streams, sequences, inputs, skipped, device)
+
+
+def _attribute(stream: str) -> str:
+    return "text" if stream == "words" else stream
 
 
 def _items(split: Split, stream: str) -> list[str]:
-    attribute = "text" if stream == "words" else stream
-    return [getattr(turn, attribute) or "" for turn in split.turns]
+    return [getattr(turn, _attribute(stream)) or "" for turn in split.turns]
 
 
-def _attach(split: Split, stream: str, vectors: Vectors) -> None:
-    if stream == "words":
-        split.words = vectors
-    else:
-        split.features[stream] = vectors
+def _extract(extractor: Callable[[list[str]], list[frozen.Features]], items: list[str], width: int) -> Extracted:
+    distinct = list(dict.fromkeys(filter(None, items)))
+    results = dict(zip(distinct, extractor(distinct) if distinct else (), strict=True))
+    arrays = {item: array for item, array in results.items() if not isinstance(array, str)}
+    failures = {item: why for item, why in results.items() if isinstance(why, str)}
+    return Stream.of([arrays.get(item) for item in items], width), failures
+
+
+def _given(split: Split, name: str, width: int) -> Stream:
+    vectors = [turn.features.get(name) for turn in split.turns]
+    if any(vector is not None and vector.size != width for vector in vectors):
+        raise UserError(f"the column {name} must have {width} numbers in every row")
+    return Stream.of(vectors, width)
 
 
 def _size(extractor: frozen.Extractor, missing: Mapping[int, str]) -> str:

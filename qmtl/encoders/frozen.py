@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 
 from qmtl import hardware
-from qmtl.encoders import hashing, hub
+from qmtl.data import hashing
+from qmtl.encoders import hub
 from qmtl.encoders.settings import AudioEncoder, Encoder, Encoders, TextEncoder, VisionEncoder
 from qmtl.errors import UserError
 from qmtl.fast_cpu import unmasked_attention, use_onednn

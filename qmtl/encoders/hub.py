@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from qmtl import console, files
-from qmtl.encoders.hashing import file_hashes
+from qmtl.data.hashing import file_hashes
 from qmtl.encoders.settings import Encoder, TextEncoder
 from qmtl.errors import UserError
 
@@ -71,26 +71,27 @@ def _resolve(encoder: Encoder) -> tuple[Path, str]:
 
 
 def _local(encoder: Encoder) -> tuple[Path, str]:
-    """The named folder or, failing that, the one where this user last had files with the same hash."""
+    """The named folder or, failing that, one where this user has had files with the same hash."""
     named, places = Path(encoder.name).expanduser(), files.cache_folder() / "encoders"
     revision = encoder.revision or folder_hash(named)
-    record, last_seen = places / re.sub(r"\W", "-", revision), named
+    record, known = places / re.sub(r"\W", "-", revision), []
     with suppress(OSError, ValueError):
-        last_seen = Path(record.read_text("utf-8"))
-    for folder in filter(Path.is_dir, dict.fromkeys([named, last_seen])):
+        known = list(map(Path, record.read_text("utf-8").splitlines()))
+    candidates = list(filter(Path.is_dir, dict.fromkeys([named, *known])))
+    for folder in candidates:
         # Models of format 1 hold a hash that leaves out BERTweet's merges.
         if revision == folder_hash(folder) or revision == folder_hash(folder, (*_SUPPORT_FILES, *_WEIGHTS)):
             if lack := _lack(folder, encoder):
                 raise UserError(f"the encoder in {folder} lacks {lack}")
-            if last_seen != folder.absolute() or not record.exists():
+            if folder.absolute() not in known:
                 with suppress(UserError):  # a cache shared read-only still serves
-                    files.write(record, str(folder.absolute()))
+                    files.write(record, "\n".join(map(str, [folder.absolute(), *filter(Path.is_dir, known)])))
             return folder, revision
     flag = f"--encoders.{encoder.modality}.name"
-    if named.is_dir():
+    if candidates:
         raise UserError(
-            f"the encoder in {named} has changed: its files are {folder_hash(named)}, and {revision} is expected. "
-            f"Name the folder that has the same files with {flag}"
+            f"the encoder in {candidates[0]} has changed: its files are {folder_hash(candidates[0])}, and {revision} "
+            f"is expected. Name the folder that has the same files with {flag}"
         )
     raise UserError(f"the encoder {encoder.name!r} ({revision}) is a folder that is not here: name it with {flag}")
 

@@ -102,12 +102,13 @@ def gather_context(values: Tensor, empty: Tensor, turns: Tensor, usable: Tensor)
 
 
 class Head(nn.Module):
-    """A readout to one task's classes. Fine-tuning matches the rows of `classes` by class name."""
+    """A readout to one task's outputs. Fine-tuning matches the rows of `classes` by class name."""
 
-    def __init__(self, width: int, classes: int, hidden: int = 0) -> None:
+    def __init__(self, width: int, task: Task, hidden: int = 0) -> None:
         super().__init__()
         self.hidden = nn.Sequential(nn.Linear(width, hidden), nn.GELU()) if hidden else None
-        self.classes = nn.Linear(hidden or width, classes)
+        self.classes = nn.Linear(hidden or width, task.width)
+        self.classes.bias.data += torch.tensor(task.starting_outputs())
 
     def forward(self, readout: Tensor) -> Tensor:
         return self.classes(readout if self.hidden is None else self.hidden(readout))
@@ -115,7 +116,7 @@ class Head(nn.Module):
 
 class Heads(Named[Head]):
     def __init__(self, width: int, tasks: Sequence[Task], hidden: int = 0) -> None:
-        super().__init__({task.name: Head(width, len(task.classes), hidden) for task in tasks})
+        super().__init__({task.name: Head(width, task, hidden) for task in tasks})
 
     def forward(self, readouts: Tensor) -> dict[str, Tensor]:
         """From one readout (turns, width), or one for each task (turns, tasks, width)."""
@@ -123,9 +124,46 @@ class Heads(Named[Head]):
         return {name: head(readout) for (name, head), readout in zip(self, own, strict=True)}
 
 
+class Observable(nn.Module):
+    """A regression as an observable: its expectation value, and the logarithm of its standard deviation, scaled."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.eigenvalues = nn.Parameter(torch.randn(dim) / (3 * dim) ** 0.5)
+        self.offsets = nn.Parameter(torch.zeros(2))
+
+    def spectrum(self) -> Tensor:
+        # Probabilities are about 1 / d, so this makes a step move the expectation as far as it moves a head's logits.
+        return (self.eigenvalues - self.eigenvalues.mean()) * (len(self.eigenvalues) / 2) + self.offsets[0]
+
+    def forward(self, outcomes: Tensor) -> Tensor:
+        expectation, variance = quantum.moments(outcomes, self.spectrum())
+        return torch.stack(
+            [expectation, (variance / len(self.eigenvalues) * 12 + 1e-6).log() / 2 + self.offsets[1]], -1
+        )
+
+
+class Imprint(nn.Module):
+    """What learning a task's class does to the state that the next task reads: at first, nothing."""
+
+    GAIN = 8  # a class must reshape the state within the few hundred steps that small data gives
+
+    def __init__(self, task: Task, dim: int) -> None:
+        super().__init__()
+        self.classes = nn.Embedding.from_pretrained(torch.zeros(task.width, dim), freeze=False)
+
+    def forward(self) -> Tensor:
+        return self.GAIN * self.classes.weight
+
+
 def readout(outcomes: Tensor, dim: int | None = None) -> Tensor:
     """Outcome probabilities as a head learns best from them: on the scale of amplitudes, and 0 for a uniform state."""
     return ((dim or outcomes.shape[-1]) * outcomes + 1e-6).sqrt() - 1
+
+
+def variation(first: Tensor, second: Tensor) -> Tensor:
+    """The total variation between two distributions."""
+    return (first - second).abs().sum(-1) / 2
 
 
 def speaker_slots(batch: Batch) -> Tensor:

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from qmtl.data.batch import Batch
 from qmtl.data.schema import Task
 from qmtl.fast_cpu import Dropout
-from qmtl.models.blocks import Heads, Named, Window
+from qmtl.models.blocks import Heads, Imprint, Named, Window
 from qmtl.models.network import Output
 from qmtl.models.qpm import Contextual
 
@@ -30,6 +30,7 @@ class Classical(Contextual):
         self.fusion = nn.Linear(embedded, hidden)
         self.readouts = Named({task.name: nn.Linear(hidden, self.dim) for task in tasks})
         self.heads = Heads(self.dim, tasks, self.head_width)
+        self.imprints = Named({task.name: Imprint(task, self.dim) for task in tasks if task.name in self.linked})
 
     def forward(self, batch: Batch) -> Output:
         embedded = [
@@ -40,5 +41,10 @@ class Classical(Contextual):
         earlier = as_context.index_select(0, turns.flatten()).unflatten(0, turns.shape)
         context = (earlier * (weights * exists)[..., None]).sum(1)
         fused = self.fusion(self.norm(torch.cat([own, context], dim=-1)))
-        readouts = torch.stack([layer(fused) for _, layer in self.readouts], dim=1)
-        return Output(self.heads(nn.functional.gelu(readouts)))
+        readouts = {task: layer(fused) for task, layer in self.readouts}
+
+        def chained(first: str, second: str, classes: Tensor) -> Tensor:
+            told = readouts[second][:, None] + nn.functional.embedding(classes, self.imprints[first]())
+            return self.heads[second](nn.functional.gelu(told))
+
+        return Output(self.heads(nn.functional.gelu(torch.stack(list(readouts.values()), dim=1))), conditional=chained)

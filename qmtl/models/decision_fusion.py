@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from qmtl.data.batch import NO_LABEL, Batch
+from qmtl.data.batch import Batch
 from qmtl.data.schema import Task
 from qmtl.errors import UserError
 from qmtl.fast_cpu import Dropout
@@ -66,7 +66,7 @@ class DecisionFusion(Network):
 
     def check(self, modalities: Sequence[str], tasks: Sequence[Task]) -> None:
         super().check(modalities, tasks)
-        if wide := [task.name for task in tasks if len(task.classes) != 2]:
+        if wide := [task.name for task in tasks if not task.exclusive or task.width != 2]:
             raise UserError(
                 f"DecisionFusion needs tasks of two classes, which {', '.join(wide)} are not: narrow --data.tasks"
             )
@@ -85,11 +85,11 @@ class DecisionFusion(Network):
     def refit(self, batches: Callable[[], Iterable[Batch]]) -> None:
         seen = [(self._classify(batch), batch.labels) for batch in batches()]
         present = torch.cat([has for (_, _, has), _ in seen]).cpu().numpy()
-        labels = torch.cat([labels for _, labels in seen]).cpu().numpy()
-        for column, (task, qubit) in enumerate(self.qubits):
+        for task, qubit in self.qubits:
+            labels = torch.cat([labels[task] for _, labels in seen]).cpu().numpy()
             votes = torch.cat([chances[task] for (_, chances, _), _ in seen]).cpu().numpy() > 0.5
-            rows = labels[:, column] != NO_LABEL
-            qubit.fit(2.0 * votes[rows] - 1, present[rows], 2.0 * labels[rows, column] - 1)
+            rows = labels >= 0
+            qubit.fit(2.0 * votes[rows] - 1, present[rows], 2.0 * labels[rows] - 1)
 
     def _classify(self, batch: Batch) -> tuple[list[tuple[dict[str, Tensor], Tensor]], dict[str, Tensor], Tensor]:
         members = [(heads(self.drop(batch.features[name])), batch.present[name]) for name, heads in self.channels]

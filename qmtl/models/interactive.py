@@ -91,8 +91,9 @@ class Observed(nn.Module):
 class TwoSlit(nn.Module):
     """p = |sum_m a_m sqrt(p_m)|^2, normalised. For two modalities: a^2 p1 + b^2 p2 + 2ab sqrt(p1 p2) cos(phi)."""
 
-    def __init__(self, slits: Mapping[str, nn.Module]) -> None:
+    def __init__(self, slits: Mapping[str, nn.Module], tasks: Sequence[Task]) -> None:
         super().__init__()
+        self.tasks = tasks
         self.slits = Named(slits)
         # Equal phases would be a stationary point.
         self.amplitudes = Named(
@@ -100,12 +101,25 @@ class TwoSlit(nn.Module):
         )
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        paths = [(self.amplitudes[name]() * batch.present[name][:, None], slit(batch)) for name, slit in self.slits]
-        together = {
-            task: torch.stack([weight * (logits[task].log_softmax(-1) / 2).exp() for weight, logits in paths]).sum(0)
-            for task in paths[0][1]
+        weights = torch.stack([amplitude() * batch.present[name][:, None] for name, amplitude in self.amplitudes])
+        slits = [slit(batch) for _, slit in self.slits]
+        return {
+            task.name: _together(task, weights, torch.stack([own[task.name] for own in slits])) for task in self.tasks
         }
-        return {task: (quantum.intensity(amplitude) + 1e-8).log() for task, amplitude in together.items()}
+
+
+def _together(task: Task, weights: Tensor, outputs: Tensor) -> Tensor:
+    """From the slits' amplitudes (slits, turns, 1) and their outputs (slits, turns, width)."""
+
+    def interfere(log_probabilities: Tensor) -> Tensor:
+        return (quantum.intensity((weights * (log_probabilities / 2).exp()).sum(0)) + 1e-8).log()
+
+    if task.exclusive:
+        return interfere(outputs.log_softmax(-1))
+    if task.continuous:  # numbers have no amplitudes to add, so they are mixed
+        shares = quantum.intensity(weights)
+        return (shares * outputs).sum(0) / shares.sum(0).clamp(min=1e-8)
+    return interfere(nn.functional.logsigmoid(outputs)) - interfere(nn.functional.logsigmoid(-outputs))
 
 
 @dataclass(eq=False, repr=False)
@@ -134,7 +148,7 @@ class QMN(QIN):
     least_modalities = 2
 
     def build(self, widths: Mapping[str, int], tasks: Sequence[Task]) -> None:
-        self.body = TwoSlit({name: Interactive(name, widths, tasks, self) for name in widths})
+        self.body = TwoSlit({name: Interactive(name, widths, tasks, self) for name in widths}, tasks)
 
 
 @dataclass(eq=False, repr=False)
@@ -150,7 +164,7 @@ class QMSA(WordNetwork):
     least_modalities = 2
 
     def build(self, widths: Mapping[str, int], tasks: Sequence[Task]) -> None:
-        self.body = TwoSlit({name: Observed(name, widths, tasks, self.dim, self.dropout) for name in widths})
+        self.body = TwoSlit({name: Observed(name, widths, tasks, self.dim, self.dropout) for name in widths}, tasks)
 
     def forward(self, batch: Batch) -> Output:
         return Output(self.body(batch))

@@ -1,21 +1,59 @@
-"""A whole model: the tuned encoder if there is one, feature scaling, a network, and calibration."""
+"""A whole model: tuned encoders if there are any, feature scaling and a network, built from a spec."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import permutations
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from qmtl.data.batch import Batch
+from qmtl import quantum
+from qmtl.data.batch import Batch, EncodedSplit
 from qmtl.data.schema import Task
-from qmtl.data.split import Split, Vectors
+from qmtl.data.streams import Stream
 from qmtl.encoders import Encoders
 from qmtl.encoders.tuned import TunedText
-from qmtl.models.blocks import Named
+from qmtl.errors import UserError
+from qmtl.models.blocks import Named, variation
 from qmtl.models.network import Network, Output, built
+from qmtl.tasks.calibration import Outputs
+from qmtl.tasks.joint import Link, both_ways, pair_counts, smoothed_lifts, spanning
 
 _SCALING_SAMPLE = 20_000  # turns
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """All that it takes to build a model, short of its weights."""
+
+    network: Network  # as settings
+    tasks: Sequence[Task]
+    widths: Mapping[str, int]  # each stream's number of features; a tuned encoder knows its own
+    encoders: Encoders
+    links: Sequence[Link] = ()  # the pairs of tasks that are predicted jointly
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "network": self.network.description(),
+            "tasks": [asdict(task) for task in self.tasks],
+            "widths": list(self.widths.items()),
+            "encoders": asdict(self.encoders),
+            "links": list(self.links),
+        }
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> "ModelSpec":
+        if (kind := Network.registry.get(values["network"]["class_path"])) is None:
+            raise UserError(
+                f"the model names the network {values['network']['class_path']!r}, which is not one of qmtl's. "
+                "A model never imports code: if that class is yours, import its module first"
+            )
+        tasks, links = [Task(**task) for task in values["tasks"]], [(a, b) for a, b in values["links"]]
+        encoders = Encoders.from_dict(values["encoders"])
+        return cls(kind(**values["network"]["init_args"]), tasks, dict(values["widths"]), encoders, links)
 
 
 class Scaling(nn.Module):
@@ -29,9 +67,9 @@ class Scaling(nn.Module):
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("scale", torch.ones(width))
 
-    def fit(self, vectors: Vectors, sample: int) -> None:
-        rows = np.flatnonzero(vectors.counts)
-        values = torch.from_numpy(vectors.gather(rows[:: len(rows) // sample + 1])[0])
+    def fit(self, stream: Stream, sample: int) -> None:
+        rows = np.flatnonzero(stream.present)
+        values = torch.from_numpy(stream.gather(rows[:: len(rows) // sample + 1])[0])
         spread, self.mean = torch.std_mean(values, dim=0, correction=0)
         self.scale = torch.where(spread > 1e-6 * self.mean.abs().clamp(min=1e-6), 1 / spread, 1)
 
@@ -39,69 +77,122 @@ class Scaling(nn.Module):
         return (features - self.mean).mul_(self.scale)
 
 
-class Model(nn.Module):
-    """
-    Args:
-        widths: Each modality's number of features. A tuned text encoder's is filled in.
-    """
+class Lift(nn.Module):
+    """Links two tasks of a network that has no way of its own: a table that is added to the second task's logits."""
 
-    def __init__(self, network: Network, tasks: Sequence[Task], widths: Mapping[str, int], encoders: Encoders) -> None:
+    def __init__(self, first: Task, second: Task) -> None:
         super().__init__()
-        self.tasks, self.widths, self.encoders = list(tasks), dict(widths), encoders
-        self.text = TunedText(encoders) if encoders.tuned and "text" in widths else None
-        frozen = {name: width for name, width in widths.items() if name != "text" or self.text is None}
-        if self.text is not None:
-            self.widths["text"] = self.text.width
-        elif encoders.text.words and "text" in widths:
-            frozen["words"] = widths["text"]
-        self.scalings = Named({name: Scaling(width) for name, width in frozen.items()})
-        self.network = built(network, self.widths, self.tasks, uncentred=widths.keys() - frozen.keys())
-        self.temperatures = dict.fromkeys((task.name for task in tasks), 1.0)
-        self.inherited: set[str] = set()  # weights from a parent, which are kept even if they are now frozen
+        self.pair = first, second
+        self.table = nn.Parameter(torch.zeros(first.width, second.width))
 
-    def fit_scalings(self, train: Split) -> None:
+
+class Model(nn.Module):
+    """With `trainable`, a tuned encoder is ready to learn. Without it, the model is ready to `adopt` weights.
+
+    `inherited` names weights that come from a parent, and so count as learned even if they are not trained here.
+    """
+
+    def __init__(self, spec: ModelSpec, trainable: bool = False, inherited: Collection[str] = ()) -> None:
+        super().__init__()
+        self.text = TunedText(spec.encoders) if spec.encoders.tuned and "text" in spec.widths else None
+        frozen, widths = (
+            {name: width for name, width in spec.widths.items() if name != "text" or self.text is None},
+            dict(spec.widths),
+        )
+        if self.text is not None:
+            widths["text"] = self.text.width
+        elif spec.encoders.text.words and "text" in widths:
+            frozen["words"] = widths["text"]
+        self.spec, self.tasks = replace(spec, widths=widths), {task.name: task for task in spec.tasks}
+        self.scalings = Named({name: Scaling(width) for name, width in frozen.items()})
+        linked = {task for link in spec.links for task in link}
+        self.network = built(spec.network, widths, spec.tasks, widths.keys() - frozen.keys(), linked)
+        tabled = () if spec.network.conditions else both_ways(spec.links)
+        self.lifts = Named({f"{a}/{b}": Lift(self.tasks[a], self.tasks[b]) for a, b in tabled})
+        if trainable and self.text is not None:
+            self.text.make_trainable()
+        self._tuned = {name for name, parameter in self.named_parameters() if parameter.requires_grad} | {*inherited}
+
+    @torch.no_grad()
+    def fit_statistics(self, train: EncodedSplit) -> None:
+        """Set what starts from the training data, and not from a random draw."""
         for name, scaling in self.scalings:
-            if name in train.features:
-                scaling.fit(train.features[name], _SCALING_SAMPLE)
-            elif train.words is not None:
-                scaling.fit(train.words, _SCALING_SAMPLE // 16)
+            if name in train.streams:
+                scaling.fit(train.streams[name], _SCALING_SAMPLE)
+            else:
+                scaling.fit(train.sequences["text"], _SCALING_SAMPLE // 16)
+        for _, lift in self.lifts:
+            lift.table.copy_(torch.from_numpy(smoothed_lifts(pair_counts(*lift.pair, train.split.targets))))
 
     def prepare(self, batch: Batch) -> Batch:
         """The batch as the network reads it. A modality that the data lacks is absent on every turn."""
         features, present = {}, {}
-        for name, width in self.widths.items():
+        for name, width in self.spec.widths.items():
             if name not in batch.present:
                 present[name] = torch.zeros_like(batch.position, dtype=torch.bool)
                 features[name] = torch.zeros(len(batch), width, device=batch.position.device)
-            elif name == "text" and self.text is not None:
-                present[name], features[name] = batch.present[name], self.text(batch.tokens)
+            elif name in batch.inputs:
+                present[name], features[name] = batch.present[name], self.get_submodule(name)(batch.inputs[name])
             else:
                 present[name], features[name] = batch.present[name], self.scalings[name](batch.features[name])
-        words = None if batch.words is None else self.scalings["words"](batch.words)
-        return replace(batch, features=features, present=present, words=words)
+        sequences = {
+            name: (self.scalings["words" if name == "text" else name](vectors), counts)
+            for name, (vectors, counts) in batch.sequences.items()
+        }
+        return replace(batch, features=features, present=present, sequences=sequences)
 
     def forward(self, batch: Batch) -> Output:
-        """The logits are not yet calibrated: divide them by `temperatures`."""
+        """The logits are not yet calibrated."""
         prepared = self.prepare(batch)
         with torch.autocast(batch.position.device.type, enabled=False):  # amplitudes need float32
-            return self.network(prepared)
+            output = self.network(prepared)
+        if self.lifts.blocks:
+            output.conditional = partial(self._lifted, output.logits)
+        return output
+
+    def explain(self, output: Output) -> dict[str, Tensor]:
+        """For each turn: relative entropies, the network's own account, and the order effects of linked tasks."""
+        entropies, effects = {}, {}
+        if output.outcomes is not None and output.bases is not None:
+            gains = quantum.pairwise_gains(output.outcomes, output.bases)
+            pairs = permutations(enumerate(self.tasks), 2)
+            entropies = {f"qre/{first}_to_{second}": gains[:, a, b] for (a, first), (b, second) in pairs}
+        for first, second in both_ways(self.spec.links):
+            chances, after = output.logits[first].softmax(-1), self._after_each(output, first, second).softmax(-1)
+            indirect = (chances[..., None] * after).sum(1)
+            effects[f"order_effect/{first}_to_{second}"] = variation(indirect, output.logits[second].softmax(-1))
+        return entropies | output.explain() | effects
+
+    def arrays(self, output: Output, chosen: Tensor | slice = slice(None)) -> Outputs:
+        """What decisions are made from, for the chosen turns."""
+        links = both_ways(spanning(self.spec.links))
+        return Outputs(
+            {task: logits[chosen].detach().cpu().numpy() for task, logits in output.logits.items()},
+            {link: self._after_each(output, *link)[chosen].detach().cpu().numpy() for link in links},
+        )
 
     def learned(self) -> dict[str, Tensor]:
-        """All that training changes. The rest is the encoder as published."""
-        tuned = {name for name, parameter in self.named_parameters() if parameter.requires_grad or ".lora_" in name}
-        tuned |= self.inherited
-        return {
-            name: value for name, value in self.state_dict().items() if name in tuned or not name.startswith("text.")
-        }
+        """All that training can change. The rest is the encoder as published."""
+        state = self.state_dict()
+        return {name: value for name, value in state.items() if name in self._tuned or not name.startswith("text.")}
 
     def adopt(self, learned: Mapping[str, Tensor]) -> "Model":
         """Take on learned weights, for inference in float32."""
-        if self.text is not None:
-            self.text.merge(
-                {name.removeprefix("text."): value for name, value in learned.items() if name.startswith("text.")}
-            )
-        for prefix, part in (("scalings.", self.scalings), ("network.", self.network)):
-            part.load_state_dict(
-                {name.removeprefix(prefix): value for name, value in learned.items() if name.startswith(prefix)}
-            )
+        for prefix, part in self.named_children():
+            own = {name.partition(".")[2]: value for name, value in learned.items() if name.startswith(f"{prefix}.")}
+            if isinstance(part, TunedText):
+                part.merge(own)
+            else:
+                part.load_state_dict(own)
         return self.eval()
+
+    def _after_each(self, output: Output, first: str, second: str) -> Tensor:
+        assert output.conditional is not None
+        logits = output.logits[first]
+        return output.conditional(first, second, torch.arange(logits.shape[1], device=logits.device).expand_as(logits))
+
+    def _lifted(self, logits: Mapping[str, Tensor], first: str, second: str, classes: Tensor) -> Tensor:
+        # The network trains as it was published: the link's loss reaches only the table.
+        return logits[second].detach()[:, None] + nn.functional.embedding(
+            classes, self.lifts[f"{first}/{second}"].table
+        )

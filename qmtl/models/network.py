@@ -1,8 +1,7 @@
 """What every network is: settings first, then layers once the data's shape is known."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
-from functools import partial
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -18,11 +17,13 @@ MAX_DIM = 2048  # of a state space
 
 @dataclass
 class Output:
-    logits: dict[str, Tensor]  # task -> (turns, classes)
+    logits: dict[str, Tensor]  # task -> (turns, the task's width)
     outcomes: Tensor | None = None  # (turns, tasks, d), if each task is measured in a basis
     bases: Tensor | None = None  # (tasks, d, d)
     # Classifiers that are trained in the place of `logits`, each on the turns that its mask marks.
     members: list[tuple[dict[str, Tensor], Tensor]] = field(default_factory=list)
+    # From tasks A and B, and some of A's classes for each turn (turns, count), to B's logits after each of them.
+    conditional: Callable[[str, str, Tensor], Tensor] | None = None
     # Named values for each turn, (turns,). They are worked out only when someone asks.
     explain: Callable[[], dict[str, Tensor]] = field(default=dict)
 
@@ -42,6 +43,7 @@ class Network(nn.Module):
     registry: ClassVar[dict[str, type["Network"]]] = {}
     reads_words: ClassVar[bool] = False
     least_modalities: ClassVar[int] = 1
+    conditions: ClassVar[bool] = False  # whether its output has a `conditional` for the linked tasks
 
     def __init_subclass__(cls) -> None:
         Network.registry[cls.registered_name()] = cls
@@ -49,6 +51,7 @@ class Network(nn.Module):
     def __post_init__(self) -> None:
         nn.Module.__init__(self)
         self.uncentred: Collection[str] = ()  # the modalities that come from a tuned encoder, unstandardised
+        self.linked: Collection[str] = ()  # the tasks that are predicted jointly with another
         for setting in fields(self):
             value, least = getattr(self, setting.name), setting.metadata.get("least", 1)
             if type(value) is int and setting.type in (int, "int") and not least <= value <= MAX_SIZE:
@@ -64,6 +67,10 @@ class Network(nn.Module):
 
     def settings(self) -> dict[str, Any]:
         return {setting.name: getattr(self, setting.name) for setting in fields(self)}
+
+    def description(self) -> dict[str, Any]:
+        """As a recipe or a saved model names it."""
+        return {"class_path": self.registered_name(), "init_args": self.settings()}
 
     def check(self, modalities: Sequence[str], tasks: Sequence[Task]) -> None:
         """Raise UserError if the network cannot apply to this data. It is called before anything is extracted."""
@@ -89,30 +96,30 @@ class Network(nn.Module):
 
 
 def built(
-    settings: Network, widths: Mapping[str, int], tasks: Sequence[Task], uncentred: Collection[str] = ()
+    settings: Network,
+    widths: Mapping[str, int],
+    tasks: Sequence[Task],
+    uncentred: Collection[str] = (),
+    linked: Collection[str] = (),
 ) -> "Network | SingleTasks":
     """A new network with these settings, and its layers."""
     network = type(settings)(**settings.settings())
     if settings.single_task and len(tasks) > 1:
         return SingleTasks({task.name: built(settings, widths, [task], uncentred) for task in tasks})
-    network.uncentred = uncentred
+    network.uncentred, network.linked = uncentred, linked
     network.build(widths, tasks)
     return network
 
 
 class SingleTasks(Named["Network | SingleTasks"]):
     def refit(self, batches: Callable[[], Iterable[Batch]]) -> None:
-        for column, (_, network) in enumerate(self):
-            network.refit(partial(_one_task, batches, column))
+        for _, network in self:
+            network.refit(batches)
 
     def forward(self, batch: Batch) -> Output:
         outputs = {task: network(batch) for task, network in self}
         members = [member for output in outputs.values() for member in output.members]
         return Output({task: output.logits[task] for task, output in outputs.items()}, members=members)
-
-
-def _one_task(batches: Callable[[], Iterable[Batch]], column: int) -> Iterable[Batch]:
-    return (replace(batch, labels=batch.labels[:, [column]]) for batch in batches())
 
 
 def may_be_zero(default: int) -> int:

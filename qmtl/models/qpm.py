@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import permutations
 from typing import NamedTuple
 
@@ -17,12 +17,15 @@ from qmtl.fast_cpu import Dropout
 from qmtl.models.blocks import (
     Amplitudes,
     ComplexEmbedding,
-    Heads,
+    Head,
+    Imprint,
     Named,
+    Observable,
     Unitary,
     Window,
     gather_context,
     readout,
+    variation,
 )
 from qmtl.models.network import Network, Output, check_dim, may_be_zero
 
@@ -45,6 +48,8 @@ class Contextual(Network):
     lookahead: int = may_be_zero(0)
     head_width: int = may_be_zero(0)
 
+    conditions = True
+
     @property
     def dim(self) -> int:
         return check_dim(self.state_dim * self.context_dim)
@@ -60,6 +65,14 @@ class Parts(NamedTuple):
     contexts: Tensor  # (turns, modalities, slots, context_dim)
     weights: Tensor  # (turns, slots)
     silent: Tensor  # (turns,): those with no modality at all
+
+
+class State(NamedTuple):
+    """rho = sum_k scale_k |phi_k><phi_k|, written in some bases."""
+
+    amplitudes: Tensor  # (turns, slots, paths, bases, d)
+    scales: Tensor  # (turns, slots)
+    outcomes: Tensor  # (turns, bases, d): Born's rule
 
 
 class Channel(nn.Module):
@@ -125,16 +138,26 @@ class QPM(Contextual):
                 for name in (["all"] if self.shared_basis else [task.name for task in tasks])
             }
         )
-        self.heads = Heads(self.dim, tasks, self.head_width)
+        self.heads = Named[nn.Module](
+            {
+                task.name: Observable(self.dim) if task.continuous else Head(self.dim, task, self.head_width)
+                for task in tasks
+            }
+        )
+        self.imprints = Named({task.name: Imprint(task, self.dim) for task in tasks if task.name in self.linked})
+        self.basis_of = {task.name: 0 if self.shared_basis else index for index, task in enumerate(tasks)}
+        self.exclusive = [task.name for task in tasks if task.exclusive]
 
     def forward(self, batch: Batch) -> Output:
         parts = self.embed(batch)
         bases = torch.stack([basis() for _, basis in self.bases])
-        outcomes = self.measure(parts, bases)
+        state = self.measure(parts, bases)
+        outcomes, conditional = state.outcomes, partial(self.measure_after, state, bases)
         if self.shared_basis:
-            tasks = len(self.heads.blocks)
-            outcomes, bases = outcomes.expand(-1, tasks, -1), bases.expand(tasks, -1, -1)
-        output = Output(self.heads(readout(outcomes)), outcomes, bases)
+            outcomes, bases = outcomes.expand(-1, len(self.basis_of), -1), bases.expand(len(self.basis_of), -1, -1)
+        inputs = zip(self.heads, outcomes.unbind(1), readout(outcomes).unbind(1), strict=True)
+        logits = {task: head(own if isinstance(head, Observable) else read) for (task, head), own, read in inputs}
+        output = Output(logits, outcomes, bases, conditional=conditional)
         output.explain = lambda: self._fusion_terms(parts) | self._references(parts, outcomes, bases)
         return output
 
@@ -161,15 +184,26 @@ class QPM(Contextual):
             phi = einsum(parts.contexts, halfway, "n m k c, n m c v -> n k m v")
         return phi + (parts.silent[:, None] * (self.empty() @ bras))[:, None, None]
 
-    def measure(self, parts: Parts, bases: Tensor) -> Tensor:
-        """Born's rule on rho = sum_k w_k |phi_k><phi_k|, in each basis: (turns, bases, d)."""
+    def measure(self, parts: Parts, bases: Tensor) -> State:
+        """Born's rule on rho = sum_k w_k |phi_k><phi_k|, in each basis."""
         phi = self.fuse(parts, rearrange(bases, "basis d outcome -> d (basis outcome)"))
         # Real and imaginary parts stay apart until the slots are mixed: real arithmetic is the faster.
         squares = torch.view_as_real(phi).flatten(-2).square()
         # In any basis, a ket's intensities add up to its squared norm.
         scales = _scales(parts, squares.sum((2, 3)) / len(bases))
-        outcomes = einsum(scales, squares, "n k, n k path v -> n v")
-        return torch.add(*outcomes.unflatten(-1, (len(bases), -1, 2)).unbind(-1))
+        outcomes = einsum(scales, squares, "n k, n k path v -> n v").unflatten(-1, (len(bases), -1, 2))
+        return State(phi.unflatten(-1, (len(bases), -1)), scales, torch.add(*outcomes.unbind(-1)))
+
+    def measure_after(self, state: State, bases: Tensor, first: str, second: str, classes: Tensor) -> Tensor:
+        """The second task's own head, on the state that each of these classes of the first task collapses to.
+
+        Class a acts by K_a = U diag(sqrt(w_a)) U^H, in its task's basis U, with sum_a w_a = 1.
+        """
+        a, b = self.basis_of[first], self.basis_of[second]
+        factor = quantum.mixture(state.amplitudes[:, :, :, a].mT, state.scales)  # written in the first basis
+        effects = nn.functional.embedding(classes, self.imprints[first]().softmax(0))
+        outcomes = quantum.measure(quantum.collapse(factor[:, None], effects), bases[a].mH @ bases[b])
+        return self.heads[second](readout(outcomes / outcomes.sum(-1, keepdim=True)))
 
     def _fusion_terms(self, parts: Parts) -> dict[str, Tensor]:
         """Purity, each modality's share of the intensity, and the cross terms on top: constructive above 0."""
@@ -184,14 +218,19 @@ class QPM(Contextual):
     def _references(self, parts: Parts, outcomes: Tensor, bases: Tensor) -> dict[str, Tensor]:
         """What makes a relative entropy readable."""
         random = _random_bases(self.dim).to(bases)
-        gains = quantum.entropy_gain(self.measure(parts, random), quantum.transition(random, random.roll(1, 0)))
+        gains = quantum.entropy_gain(
+            self.measure(parts, random).outcomes, quantum.transition(random, random.roll(1, 0))
+        )
         values = {"qre_random_bases": gains.mean(-1)}
         transitions = quantum.transition(bases[:, None], bases[None])
+        commutators = quantum.commutator_norm(transitions).expand(len(outcomes), -1, -1)
         for (a, (first, _)), (b, (second, head)) in permutations(enumerate(self.heads), 2):
-            direct = head(readout(outcomes[:, b])).softmax(-1)
-            after_a = head(readout(quantum.remeasure(outcomes[:, a], transitions[a, b]))).softmax(-1)
-            values[f"order_effect/{first}_to_{second}"] = (after_a - direct).abs().sum(-1) / 2
-            values[f"commutator/{first}_to_{second}"] = quantum.commutator_norm(transitions[a, b]).expand(len(outcomes))
+            if not self.linked and second in self.exclusive:  # independent heads have only the sharp measurement
+                after_a = head(readout(quantum.remeasure(outcomes[:, a], transitions[a, b]))).softmax(-1)
+                values[f"order_effect/{first}_to_{second}"] = variation(
+                    after_a, head(readout(outcomes[:, b])).softmax(-1)
+                )
+            values[f"commutator/{first}_to_{second}"] = commutators[:, a, b]
         return values
 
 

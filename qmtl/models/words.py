@@ -19,9 +19,9 @@ class WordNetwork(Network):
 
 def word_features(batch: Batch, width: int) -> tuple[Tensor, Tensor]:
     """All words' features, and each turn's count. Data without text has none."""
-    if batch.words is None or batch.word_counts is None:
+    if "text" not in batch.sequences:
         return torch.zeros(0, width, device=batch.position.device), torch.zeros_like(batch.position)
-    return batch.words, batch.word_counts
+    return batch.sequences["text"]
 
 
 class Sequences(nn.Module):

@@ -2,36 +2,44 @@
 
 from pathlib import Path
 
+from qmtl import files
+from qmtl.encoders.hub import FOLDER
+from qmtl.encoders.pinning import shareable
 from qmtl.encoders.settings import ENCODED
-from qmtl.models.saved import SavedModel
 from qmtl.report.tables import markdown, markdown_text, score_rows
+from qmtl.saving.format import CARD, SavedModel
+
+
+def save_with_card(model: SavedModel, folder: Path) -> None:
+    model.save(folder)
+    files.write(folder / CARD, model_card(model))
 
 
 def model_card(model: SavedModel) -> str:
-    inputs = []
-    for modality in model.widths:
+    spec, encoders, inputs = model.spec, shareable(model.spec.encoders), []
+    for modality in spec.widths:
         if modality not in ENCODED:
             inputs.append([modality, "precomputed features", "", ""])
             continue
-        encoder = getattr(model.encoders, modality)
-        name = f"the folder {Path(encoder.name).name}" if Path(encoder.name).is_absolute() else encoder.name
+        encoder = getattr(encoders, modality)
+        name = f"the folder {encoder.name}" if (encoder.revision or "").startswith(FOLDER) else encoder.name
         inputs.append(
-            [modality, name, encoder.revision or "", model.encoders.tuning.method if modality == "text" else "frozen"]
+            [modality, name, encoder.revision or "", encoders.tuning.method if modality == "text" else "frozen"]
         )
-    tasks = [[task.name, ", ".join(task.classes)] for task in model.tasks]
-    sees = "later turns too" if getattr(model.network, "lookahead", 0) else "earlier turns only"
+    tasks = [[task.name, task.kind, ", ".join(task.classes)] for task in spec.tasks]
+    sees = "later turns too" if getattr(spec.network, "lookahead", 0) else "earlier turns only"
     teacher = ", with a teacher model's predictions beside the labels" if model.about.get("distilled") else ""
     return f"""---
 library_name: qmtl
 pipeline_tag: text-classification
 ---
 
-# {type(model.network).__name__} for {markdown_text(", ".join(task.name for task in model.tasks))}
+# {type(spec.network).__name__} for {markdown_text(", ".join(task.name for task in spec.tasks))}
 
 Load it with `qmtl.load(MODEL).predict(rows)`, or run `qmtl predict MODEL FILE`. A turn's context is {sees}.
-Probabilities are calibrated on validation data.
+{_answers(model)}
 
-{markdown((["task", "classes"], tasks))}
+{markdown((["task", "kind", "classes"], tasks))}
 
 {markdown((["modality", "encoder", "revision", "training"], inputs))}
 
@@ -53,3 +61,19 @@ genres, speakers and languages, and do not use the model to make decisions about
 hashes of the training utterances, so that later scores can leave them out: anyone who has a sentence can check
 whether it was among them.
 """
+
+
+def _answers(model: SavedModel) -> str:
+    names, checked = [task.name for task in model.spec.tasks], model.calibration.checked
+    groups = {
+        "Probabilities and spreads are calibrated on validation data for {}.": [
+            name for name in names if name in checked
+        ],
+        "They are not known to be calibrated for {}."
+        if checked
+        else "Probabilities are not known to be calibrated for {}.": [name for name in names if name not in checked],
+        "The labels for {} are chosen together, so that they agree.": [
+            name for name in names if any(name in link for link in model.spec.links)
+        ],
+    }
+    return "\n".join(text.format(markdown_text(", ".join(group))) for text, group in groups.items() if group)

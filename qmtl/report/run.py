@@ -1,29 +1,36 @@
 """A run's report.html."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from qmtl import files
+from qmtl.data.split import Split
+from qmtl.datamodule import CorpusData
+from qmtl.evaluation import baselines
+from qmtl.evaluation.predictions import Predictions, Scored
 from qmtl.report.charts import Points, heat_map, line_chart, templates
-from qmtl.report.tables import SCORES, Table, score_rows
-from qmtl.scoring import baselines
-from qmtl.scoring.predictions import Predictions, Scored
+from qmtl.report.tables import Table, score_rows
+from qmtl.tasks import Classification
+from qmtl.tasks.scores import SCORES
 
 _ERRORS = 5  # for each task
 _CONTEXT = 2  # turns
 _MAX_CONFUSION = 30  # classes
 
 
-def run_report(
-    title: str,
+def write_run_report(
+    folder: Path,
+    data: CorpusData,
     predictions: Predictions,
     by_modality: Mapping[str, Predictions],
     metrics: Mapping[str, float],
     history: Sequence[Mapping[str, float]],
     settings: Mapping[str, Any],
-) -> str:
-    split, parts = predictions.split, predictions.headline_parts()
+) -> None:
+    split, parts, corpus = predictions.split, predictions.headline_parts, data.corpus
     pairs = [key.rpartition("/")[2] for key in metrics if key.startswith(f"{split}/qre/")]
 
     def series(key: str) -> Points:
@@ -63,14 +70,14 @@ def run_report(
         else ""
     )
     network = settings["model.network.class_path"].rpartition(".")[2]
-    return (
+    page = (
         templates()
         .get_template("run.html")
         .render(
-            title=title,
+            title=folder.name,
             split=split,
-            summary=f"{network} on {predictions.data.name}, from {', '.join(predictions.data.modalities)}.{epoch}",
-            scores=_beside_baselines(predictions, metrics),
+            summary=f"{network} on {corpus.name}, from {', '.join(corpus.modalities)}.{epoch}",
+            scores=_beside_baselines(data, predictions, metrics),
             by_modality=_from_each_modality({"all": predictions, **by_modality}),
             learning=list(filter(None, learning)),
             incompatibility=incompatibility,
@@ -83,66 +90,68 @@ def run_report(
                 [list(states.values())] if states else [],
             ),
             confusion=[
-                heat_map(part.confusion, part.task.classes, "label", "predicted", part.name)
+                heat_map(
+                    part.task.confusion(part.targets, part.decisions),
+                    part.task.classes,
+                    "label",
+                    "predicted",
+                    part.name,
+                )
                 for part in parts
-                if len(part.task.classes) <= _MAX_CONFUSION
+                if isinstance(part.task, Classification) and part.task.width <= _MAX_CONFUSION
             ],
             calibration=line_chart(
                 "Accuracy by confidence",
                 "confidence",
-                {part.name: _reliability(part) for part in parts},
+                {part.name: _reliability(part) for part in parts if part.task.exclusive},
                 {"perfect": [(0, 0), (1, 1)]},
             ),
-            errors=[error for part in parts for error in _confident_errors(predictions, part)],
+            errors=[error for part in parts for error in _worst_errors(corpus[split], part)],
             settings=(["setting", "value"], list(settings.items())),
         )
     )
+    files.write(folder / "report.html", page)
 
 
 def _arrow(pair: str) -> str:
     return pair.replace("_to_", " → ")
 
 
-def _beside_baselines(predictions: Predictions, metrics: Mapping[str, float]) -> Table:
+def _beside_baselines(data: CorpusData, predictions: Predictions, metrics: Mapping[str, float]) -> Table:
     header, rows = score_rows(metrics)
-    data = predictions.data
-    if "train" not in data.splits:
+    if "train" not in data.corpus.splits:
         return header, rows
-    kind = data.tasks[0].score
     for name in baselines.applicable(data, baselines.INSTANT):
-        scores = {
-            key: value
-            for split in baselines.predict(name, data, {"val", predictions.split}).values()
-            for key, value in split.scores().items()
-        }
-        header.append(f"{name}: {SCORES[kind]}")
+        found = baselines.predict(name, data, {"val", predictions.split})
+        cells = {(str(split), part.name): _headline(part) for split, own in found.items() for part in own.parts}
+        header.append(f"{name} baseline")
         for row in rows:
-            row.append(f"{100 * scores[f'{row[0]}/{row[1]}/{kind}']:.1f}")
+            row.append(cells[row[0], row[1]])
     return header, rows
 
 
+def _headline(part: Scored) -> str:
+    score = SCORES[part.score]
+    return f"{score.show(part.task.measures()[part.score](part.targets, part.decisions))} {score.title}"
+
+
 def _from_each_modality(by_modality: Mapping[str, Predictions]) -> Table:
-    parts = {name: predictions.headline_parts() for name, predictions in by_modality.items()}
-    rows = [[name, *(f"{100 * part.scores()[part.score]:.1f}" for part in found)] for name, found in parts.items()]
-    return ["read from", *(f"{part.name} ({SCORES[part.score]})" for part in parts["all"])], rows
+    rows = [[name, *map(_headline, found.headline_parts)] for name, found in by_modality.items()]
+    return ["read from", *(part.name for part in by_modality["all"].headline_parts)], rows
 
 
 def _reliability(part: Scored) -> Points:
     """Accuracy against confidence, in up to ten bins of equal size."""
-    confidence = np.exp(part.log_probabilities.max(1))
+    confidence, right = np.exp(part.values.max(1)), part.values.argmax(1) == part.targets
     bins = np.array_split(confidence.argsort(), int(np.clip(len(confidence) // 20, 1, 10)))
-    return [(confidence[rows].mean(), (part.predicted == part.labels)[rows].mean()) for rows in bins]
+    return [(confidence[rows].mean(), right[rows].mean()) for rows in bins]
 
 
-def _confident_errors(predictions: Predictions, part: Scored) -> Iterator[dict[str, Any]]:
-    split, confidence = predictions.data.split(predictions.split), np.exp(part.log_probabilities.max(1))
-    wrong = np.flatnonzero(part.predicted != part.labels)
-    for index in wrong[np.argsort(-confidence[wrong])][:_ERRORS]:
-        row = part.rows[index]
-        yield {
-            "task": part.name,
-            "turns": split.turns[row - min(_CONTEXT, split.position[row]) : row + 1],
-            "label": part.task.classes[part.labels[index]],
-            "predicted": part.task.classes[part.predicted[index]],
-            "confidence": confidence[index],
-        }
+def _worst_errors(split: Split, part: Scored) -> Iterator[dict[str, Any]]:
+    surprise = np.nan_to_num(part.task.surprise(part.values, part.targets))
+    wrong = np.flatnonzero((part.decisions != part.targets).reshape(len(surprise), -1).any(1))
+    worst = wrong[np.argsort(-surprise[wrong])][:_ERRORS]
+    gold, predicted = (part.task.decode(column[worst]) for column in (part.targets, part.decisions))
+    for row, label, guess in zip(part.rows[worst], gold, predicted, strict=True):
+        turns = split.turns[row - min(_CONTEXT, split.position[row]) : row + 1]
+        yield {"task": part.name, "turns": turns, "label": label, "predicted": guess}

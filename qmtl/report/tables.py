@@ -5,27 +5,33 @@ import io
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from qmtl import files
+from qmtl import console, files
+from qmtl.tasks.scores import SCORES
 
-SCORES = {"f1_weighted": "weighted F1", "f1_macro": "macro F1", "accuracy": "accuracy"}
 _LATEX = str.maketrans(
     {mark: f"\\{mark}" for mark in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "[": "{[}", "±": r"$\pm$"}
 )
+_REMARKS = {"left_out": "left out", "unknown": "of an unknown class"}
 Table = tuple[list[str], list[list[str]]]
 
 
 def score_rows(metrics: Mapping[str, float]) -> Table:
-    """A run's scores, as percentages, with a row for each split and task."""
+    """A run's scores, with a row for each split and task, and a column for each score that some task has."""
+    parts = [key.removesuffix("/count") for key in metrics if key.endswith("/count")]
+    names = [name for name in SCORES if any(f"{part}/{name}" in metrics for part in parts)]
     rows = []
-    for part in [key.removesuffix("/count") for key in metrics if key.endswith("/count")]:
-        split, _, task = part.partition("/")
-        left_out = f" ({metrics[f'{part}/left_out']:.0f} left out)" if f"{part}/left_out" in metrics else ""
-        scores = [f"{100 * metrics[f'{part}/{score}']:.1f}" for score in SCORES]
-        rows.append(
-            [split, task, *scores, f"{metrics[f'{part}/nll']:.3f}", f"{metrics[f'{part}/count']:.0f}{left_out}"]
+    for part in parts:
+        scores = [SCORES[name].show(metrics[key]) if (key := f"{part}/{name}") in metrics else "" for name in names]
+        remarks = (
+            f" ({metrics[key]:.0f} {text})" for name, text in _REMARKS.items() if (key := f"{part}/{name}") in metrics
         )
-    return ["split", "task", *SCORES.values(), "NLL", "items"], rows
+        rows.append([*part.split("/", 1), *scores, f"{metrics[f'{part}/count']:.0f}{''.join(remarks)}"])
+    return ["split", "task", *(SCORES[name].title for name in names), "items"], rows
+
+
+def plain_text(table: Table) -> str:
+    return console.table_text(*table)
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -1,13 +1,15 @@
 """Stopping, saving and resuming, bit for bit.
 
-A checkpoint is always taken just before an optimiser step, and one is taken before each epoch's last. So a resumed
-run has at least one step left in its epoch, after which validation comes as usual. A run that is stopped during
+A checkpoint is always taken just before an optimiser step, and before each step that validation follows. So a
+resumed run has at least one step to take, after which validation comes as usual. A run that is stopped during
 validation or testing needs to save nothing: it redoes that one step.
 """
 
 import io
 import time
 import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +19,13 @@ from torch import distributed
 
 from qmtl import console, files, interrupts
 from qmtl.errors import UserError
-from qmtl.training.callback import Callback
+from qmtl.saving.migrations import FORMAT, check_format
 from qmtl.training.logs import History
 from qmtl.training.module import MultitaskModule
+from qmtl.training.optimisation import WeightAverage
 from qmtl.training.selection import BestEpoch
 
-FORMAT = 1
 KEPT = 2
-_LOG_SECONDS = 5  # between rewrites of metrics.csv, whose rows are safe in the checkpoint
 
 
 def newest_checkpoint(folder: Path) -> dict[str, Any] | None:
@@ -40,7 +41,7 @@ def newest_checkpoint(folder: Path) -> dict[str, Any] | None:
         except Exception as error:
             console.say(f"Passing over the damaged checkpoint {path}: {str(error).splitlines()[0]}")
             continue
-        files.check_format(version, FORMAT, path)
+        check_format(version, path)
         return state
     if paths:
         raise UserError(f"every checkpoint in {folder} is damaged: delete them to start again")
@@ -56,7 +57,7 @@ def agreed_signal(device: torch.device) -> int:
     return int(number)
 
 
-class StopDuringEvaluation(Callback):
+class StopDuringEvaluation(pl.Callback):
     def on_validation_batch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any, **__: Any) -> None:
         if number := agreed_signal(pl_module.device):
             raise interrupts.Interrupted(number)
@@ -64,22 +65,32 @@ class StopDuringEvaluation(Callback):
     on_test_batch_start = on_validation_batch_start
 
 
-class Checkpoints(Callback):
-    def __init__(self, folder: Path, every_minutes: float, best: BestEpoch, history: History) -> None:
-        self.folder, self.interval, self.best, self.history = folder, 60 * every_minutes, best, history
-        self.saved_at, self.log_written_at = time.monotonic(), -float("inf")
+@dataclass(eq=False)
+class Checkpoints(pl.Callback):
+    """Saves and restores all that a run has come to. `origin` is the checkpoints of a run that this one extends."""
+
+    folder: Path
+    every_minutes: float
+    validates_after: Callable[[int], bool]
+    best: BestEpoch
+    history: History
+    origin: Path | None = None
 
     def on_fit_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         assert isinstance(module, MultitaskModule)
-        state = newest_checkpoint(self.folder)
-        if state is None:
+        self.saved_at = time.monotonic()
+        state = newest_checkpoint(self.folder) or (self.origin and newest_checkpoint(self.origin))
+        if not state:
             return
-        module.model.load_state_dict(state["weights"], strict=False)
-        module.average.values = [value.to(module.device) for value in state["average"]]
+        module.load_state_dict(_under_model(state["weights"]) | state.get("module", {}), strict=False)
+        module.average = WeightAverage(state["average"])
         trainer.optimizers[0].load_state_dict(state["optimizer"])
         self.best.load_state_dict(state["best"])
         self.history.rows = state["history"]
-        module.data.resumed_at = state["epoch"], state["epoch_step"]
+        for name, part in _others(trainer).items():
+            if name in state.get("others", ()):
+                part.load_state_dict(state["others"][name])
+        module.data.steps_taken = state["step"]
         # Lightning's own loop state would replay the epoch's first batches, and could skip a validation.
         epochs: Any = trainer.fit_loop.epoch_progress.current
         epochs.processed = epochs.completed = state["epoch"]
@@ -90,26 +101,25 @@ class Checkpoints(Callback):
         assert isinstance(module, MultitaskModule)
         if batch_idx % trainer.accumulate_grad_batches:
             return
-        steps_left = int(trainer.num_training_batches - batch_idx) // trainer.accumulate_grad_batches
-        last = steps_left == 1 or trainer.global_step + 1 == trainer.max_steps
-        number = agreed_signal(module.device)
-        if trainer.is_global_zero and (number or last or time.monotonic() - self.saved_at >= self.interval):
-            self._save(trainer, module, module.data.epoch_steps - steps_left)
+        number, overdue = agreed_signal(module.device), time.monotonic() - self.saved_at >= 60 * self.every_minutes
+        if trainer.is_global_zero and (number or overdue or self.validates_after(trainer.global_step + 1)):
+            self._save(trainer, module)
         if number:
             trainer.strategy.barrier()
             raise interrupts.Interrupted(number)
 
-    def _save(self, trainer: pl.Trainer, module: MultitaskModule, epoch_step: int) -> None:
+    def _save(self, trainer: pl.Trainer, module: MultitaskModule) -> None:
         state = {
             "format": FORMAT,
             "step": trainer.global_step,
             "epoch": trainer.current_epoch,
-            "epoch_step": epoch_step,
             "weights": module.model.learned(),
-            "average": module.average.values,
+            "module": {name: value for name, value in module.state_dict().items() if not name.startswith("model.")},
+            "average": module.average.aside,
             "optimizer": trainer.optimizers[0].state_dict(),
             "best": self.best.state_dict(),
             "history": self.history.rows,
+            "others": {name: part.state_dict() for name, part in _others(trainer).items()},
         }
         buffer = io.BytesIO()
         torch.save(state, buffer)  # writing to a file itself, torch would hide the reason for a failure
@@ -120,6 +130,15 @@ class Checkpoints(Callback):
         for path in {*self.folder.glob("step-*.ckpt"), *self.folder.glob(".*.draft")} - set(keep):
             path.unlink()
         self.saved_at = time.monotonic()
-        if interrupts.received or self.saved_at - self.log_written_at >= _LOG_SECONDS:
-            self.history.write()
-            self.log_written_at = self.saved_at
+        self.history.write()
+
+
+def _under_model(weights: dict[str, Any]) -> dict[str, Any]:
+    return {f"model.{name}": value for name, value in weights.items()}
+
+
+def _others(trainer: pl.Trainer) -> dict[str, Any]:
+    """Lightning's own callbacks, such as the timer, and a subclass's schedulers. Their states hold no code."""
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    own = {one.state_key: one for one in callbacks if type(one).__module__.startswith("pytorch_lightning.")}
+    return own | {f"scheduler {number}": one.scheduler for number, one in enumerate(trainer.lr_scheduler_configs)}

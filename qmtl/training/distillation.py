@@ -1,56 +1,60 @@
 """Learning from a teacher: a saved model whose view of each training turn softens that turn's labels."""
 
-from itertools import pairwise
+from dataclasses import replace
 
 import torch
 import xxhash
 from filelock import FileLock
 
 from qmtl import console, files, hardware
-from qmtl.data.schema import class_key
-from qmtl.data.split import Split
-from qmtl.datamodule import ConversationData
-from qmtl.encoders.encode import SplitEncoder
+from qmtl.data.corpus import Corpus
+from qmtl.encoders.encode import StreamEncoder
 from qmtl.errors import UserError
-from qmtl.models.saved import SavedModel
-from qmtl.scoring.predictions import Piece, Predictions
+from qmtl.evaluation.evaluation import Evaluation, Piece
+from qmtl.evaluation.predictions import Predictions
+from qmtl.saving.format import SavedModel
+from qmtl.tasks.joint import ByTask
 
 
-def check_teacher(teacher: SavedModel, data: ConversationData) -> None:
-    known = {task.name: set(map(class_key, task.classes)) for task in teacher.tasks}
-    for task in data.tasks:
-        if unknown := [name for name in task.classes if class_key(name) not in known.get(task.name, ())]:
-            raise UserError(f"model.teacher has no {task.name} class {', '.join(unknown)}: it needs every class")
-    if teacher.widths.keys().isdisjoint(data.modalities):
-        raise UserError(f"model.teacher reads {', '.join(teacher.widths)}, and {data.name} has none of them")
+def check_teacher(teacher: SavedModel, corpus: Corpus) -> None:
+    known = {task.name: task for task in teacher.spec.tasks}
+    for task in corpus.tasks:
+        own = known.get(task.name)
+        places = task.places(own) if own and task.resembles(own) else [None] * task.width
+        if None in places:
+            lacking = [name for name, place in zip(task.classes, places, strict=False) if place is None]
+            what = f"class {', '.join(lacking)}" if lacking else task.kind
+            raise UserError(f"model.teacher has no {task.name} {what}: it needs every task and class")
+    if teacher.spec.widths.keys().isdisjoint(corpus.modalities):
+        raise UserError(f"model.teacher reads {', '.join(teacher.spec.widths)}, and {corpus.name} has none of them")
     teacher.locate_encoders()
 
 
-def teacher_predictions(teacher: SavedModel, data: ConversationData, device: torch.device) -> Predictions:
+def teacher_values(teacher: SavedModel, corpus: Corpus, device: torch.device) -> ByTask:
     """For the training split. They are cached, so a job's ranks and a study's seeds run the teacher once."""
-    key = [teacher.checksum, data.digest(["train"]), data.modalities, [(t.name, t.classes) for t in data.tasks]]
+    corpus = replace(corpus, splits={"train": corpus["train"]})
+    key = teacher.checksum, corpus.digest(), corpus.naming_digest()
     folder = files.cache_folder() / "teachers" / xxhash.xxh3_64_hexdigest(repr(key).encode())
     with FileLock(folder / ".lock"):
-        if not Predictions.path(folder, "train").exists():
-            found = Predictions.gather(data, "train", teacher.tasks, _predict(teacher, data, device))
-            found.calibrated(teacher.temperatures).save(folder)
-    return Predictions.load(folder, data, "train")
+        try:
+            return Predictions.load(folder, "train", lambda: corpus).values
+        except UserError:  # it is absent, or damaged
+            found = _predict(teacher, corpus, device).predictions(teacher.calibration)
+            found.save(folder)
+            return found.values
 
 
 @torch.no_grad()
-def _predict(teacher: SavedModel, data: ConversationData, device: torch.device) -> list[Piece]:
-    train, model = data.split("train"), teacher.restore().to(device)
+def _predict(teacher: SavedModel, corpus: Corpus, device: torch.device) -> Evaluation:
+    model = teacher.restore().to(device)
     if model.text is not None:
         model.text.to(hardware.resolve_dtype("auto", device))
-    # The teacher has encoders of its own.
-    split = Split([train.turns[start:stop] for start, stop in pairwise(train.offsets)], sources=list(data.members))
-    modalities = [name for name in data.modalities if name in teacher.widths]
-    SplitEncoder(teacher.encoders, modalities, device).through_cache([split])
-    chunks = split.chunks()
+    modalities = [name for name in corpus.modalities if name in teacher.spec.widths]
+    (train,) = StreamEncoder(teacher.spec.encoders, modalities, device).through_cache([corpus["train"]])
+    chunks = train.chunks()
     pieces: list[Piece] = []
     with console.progress("Asking the teacher", len(chunks), "batch") as bar:
         for chunk in chunks:
-            logits = model(split.batch(chunk).to(device)).logits
-            pieces.append((split.rows(chunk), {task: values.cpu().numpy() for task, values in logits.items()}))
+            pieces.append((train.split.rows(chunk), model.arrays(model(train.batch(chunk).to(device)))))
             bar.update()
-    return pieces
+    return Evaluation.of(corpus, "train", teacher.spec.tasks, pieces)

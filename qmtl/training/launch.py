@@ -1,6 +1,8 @@
 """A Trainer for wherever the job finds itself: one process, several on this machine, or SLURM's tasks."""
 
 import os
+import time
+import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,8 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from qmtl import hardware
 from qmtl.errors import UserError, check_range
 
+_HANDLED_ELSEWHERE = ("limit_train_batches", "val_check_interval", "fast_dev_run")
+
 
 def check_options(options: Mapping[str, Any]) -> None:
     if str(options["precision"]) not in ("None", "32", "32-true", "bf16-mixed"):
@@ -24,9 +28,35 @@ def check_options(options: Mapping[str, Any]) -> None:
         raise UserError(f"trainer.strategy is {options['strategy']}: qmtl trains with ddp")
     if options["accelerator"] not in ("auto", "cpu", "gpu", "cuda"):
         raise UserError(f"trainer.accelerator is {options['accelerator']}: use cpu or gpu")
+    if not isinstance(options["val_check_interval"], int | float | None):
+        raise UserError(
+            "trainer.val_check_interval is a time, which no resumed run could repeat: give steps or a fraction"
+        )
     limits = {name: options[name] for name in ("max_epochs", "max_steps") if options[name] != -1}
     check_range("trainer", 1, **limits, accumulate_grad_batches=options["accumulate_grad_batches"])
     check_range("trainer", 0, gradient_clip_val=options["gradient_clip_val"])
+
+
+def planned_device(options: Mapping[str, Any]) -> torch.device:
+    """Where the job would run if it began here."""
+    return hardware.CPU if options["accelerator"] == "cpu" else hardware.default_device()
+
+
+def job_stamp() -> str:
+    """Names a new folder. A launcher's ranks agree on it, and a requeued job finds its folder again."""
+    if "SLURM_JOB_ID" in os.environ and (
+        os.environ.get("QMTL_BATCH_JOB") or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+    ):
+        return os.environ["SLURM_JOB_ID"]
+    return os.environ.get("TORCHELASTIC_RUN_ID") or f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+
+
+def array_share() -> slice:
+    """Which of a study's runs are this process's: its own in a job array, and otherwise all."""
+    if not (os.environ.get("QMTL_BATCH_JOB") and "SLURM_ARRAY_TASK_ID" in os.environ):
+        return slice(None)
+    index = int(os.environ["SLURM_ARRAY_TASK_ID"]) - int(os.environ["SLURM_ARRAY_TASK_MIN"])
+    return slice(index, None, int(os.environ["SLURM_ARRAY_TASK_COUNT"]))
 
 
 def check_layout(options: Mapping[str, Any], nodes: int, tasks_per_node: int) -> None:
@@ -41,7 +71,7 @@ def check_layout(options: Mapping[str, Any], nodes: int, tasks_per_node: int) ->
 
 
 def make_trainer(options: Mapping[str, Any], folder: Path, callbacks: list[pl.Callback], *, tuned: bool) -> pl.Trainer:
-    options = dict(options)
+    options = {name: value for name, value in options.items() if name not in _HANDLED_ELSEWHERE}
     on_gpu = options["accelerator"] in ("gpu", "cuda") or (
         options["accelerator"] == "auto" and torch.cuda.is_available()
     )
@@ -76,14 +106,15 @@ def make_trainer(options: Mapping[str, Any], folder: Path, callbacks: list[pl.Ca
     # Looking for unused parameters also stops DDP from regrouping its buckets after the first step, which would
     # change the order of the sums, and so the last bits, of a resumed run.
     options["strategy"] = DDPStrategy(find_unused_parameters=True, broadcast_buffers=False) if several else "auto"
-    options |= {"callbacks": [*callbacks, *(options["callbacks"] or [])], "enable_progress_bar": False}
+    own = [options["callbacks"]] if isinstance(options["callbacks"], pl.Callback) else options["callbacks"] or []
+    options |= {"callbacks": [*callbacks, *own], "enable_progress_bar": False, "logger": options["logger"] or False}
     try:
         return pl.Trainer(
             **options,
             plugins=[environment],
             default_root_dir=folder,
-            logger=False,
-            enable_checkpointing=False,
+            enable_checkpointing=any(isinstance(callback, pl.callbacks.Checkpoint) for callback in own),
+            enable_autolog_hparams=False,
             enable_model_summary=False,
             use_distributed_sampler=False,
             num_sanity_val_steps=0,

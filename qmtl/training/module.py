@@ -1,54 +1,62 @@
 """The one LightningModule, which trains every network."""
 
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
 from qmtl import console
 from qmtl.data.batch import Batch
-from qmtl.data.schema import SplitName
-from qmtl.datamodule import ConversationData
+from qmtl.data.corpus import Corpus
+from qmtl.encoders import Encoders
 from qmtl.errors import UserError, check_range
+from qmtl.evaluation.evaluation import Evaluation
 from qmtl.models import QPM, Network, Output
-from qmtl.models.model import Model
+from qmtl.models.model import Model, ModelSpec
 from qmtl.models.network import built
-from qmtl.models.saved import SavedModel
-from qmtl.models.transfer import transfer
-from qmtl.scoring.predictions import Piece, Predictions
-from qmtl.training.callback import IDLE
+from qmtl.report.card import save_with_card
+from qmtl.saving.format import SavedModel
+from qmtl.saving.transfer import transfer
+from qmtl.tasks.calibration import Calibration, Leanings
+from qmtl.tasks.joint import choose_links
 from qmtl.training.diagnostics import Diagnostics, from_all_ranks
-from qmtl.training.distillation import check_teacher, teacher_predictions
-from qmtl.training.objective import Objective, labelled
-from qmtl.training.optimisation import WeightAverage, rate_factor, reseed
+from qmtl.training.distillation import check_teacher, teacher_values
+from qmtl.training.evaluator import Evaluator
+from qmtl.training.objective import Objective, preferences
+from qmtl.training.optimisation import WeightAverage, adamw, rate_factor, reseed
 
 
-class MultitaskModule(pl.LightningModule):
+class MultitaskModule(Evaluator):
     """Learns all of a DataModule's tasks together. The model is built in `setup`, once the data's shape is known.
 
     Args:
-        network: Which network, and its sizes. The default is QPM.
+        network: Which network, and its sizes. The default is QPM, or the network of `init`.
         learning_rate: AdamW's, for the network.
         encoder_learning_rate: AdamW's, for a tuned encoder. The default is 5e-4 with LoRA and 2e-5 without.
         weight_decay: AdamW's, for matrices.
         schedule: `linear` warms up over 8% of the steps, then falls to 0 at the epoch limit.
         averaging: Validate and save a moving average of the weights, over about this many epochs. 0 turns it off.
         task_weights: Each task's weight in the loss and in `val/score`. The default is 1.
-        class_weights: Weights by task, then by class.
+        class_weights: Weights by task, then by class. Decisions lean as they do, and probabilities do not.
         class_balance: Also weight classes by their frequency to the power of minus this. 1 balances them fully.
         label_smoothing: The share of each label that is spread over all classes.
         incompatibility_weight: Adds the mean relative entropy to the loss: a penalty above 0, a reward below.
         freeze: Parts that are not trained: `encoder`, or a network's, such as channels, context, bases or heads.
         teacher: A saved model to distil.
         teacher_share: How much of the loss is agreement with the teacher, and not with the labels.
+        joint: Predict single-label tasks together, wherever the data labels them together.
+        calibration: `full` fits probabilities and decisions to the validation data. `temperature` only scales the
+            final model's logits, and decides by the largest.
+        objective: A loss of your own, from the network's output and the batch.
+        init: A saved model to start from.
     """
 
-    model: Model
-    on_before_zero_grad = on_before_backward = on_after_backward = on_before_optimizer_step = IDLE
+    objective: Callable[[Output, Batch], Tensor]
 
     def __init__(
         self,
@@ -66,35 +74,32 @@ class MultitaskModule(pl.LightningModule):
         freeze: list[str] | None = None,
         teacher: str | None = None,
         teacher_share: float = 0.75,
+        joint: bool = True,
+        calibration: Literal["full", "temperature"] = "full",
+        objective: Callable[..., Tensor] | None = None,
+        init: str | None = None,
     ) -> None:
         super().__init__()
+        # A checkpoint holds the network with its model, and neither code nor the paths of other models.
+        self.save_hyperparameters(ignore=["network", "objective", "teacher", "init"])
         check_range("model", 0, learning_rate=learning_rate, encoder_learning_rate=encoder_learning_rate)
         check_range("model", 0, weight_decay=weight_decay, averaging=averaging, class_balance=class_balance)
         check_range("model", 0, 1, label_smoothing=label_smoothing, teacher_share=teacher_share)
         for weights in (task_weights or {}, *(class_weights or {}).values()):
             check_range("model", 0, **{f"weights[{name}]": weight for name, weight in weights.items()})
-        self.network = network or QPM()  # only its settings: the model builds its own
+        self.teacher_name, self.teacher_share = teacher, teacher_share
+        self.parent = SavedModel.read(init) if init else None
+        self.network = network or (self.parent.spec.network if self.parent else QPM())  # as settings
         self.learning_rate, self.encoder_learning_rate = learning_rate, encoder_learning_rate
         self.weight_decay, self.schedule, self.averaging = weight_decay, schedule, averaging
         self.task_weights, self.class_weights = task_weights or {}, class_weights or {}
         self.loss_settings = class_balance, label_smoothing, incompatibility_weight
-        self.frozen_parts = freeze or []
-        self.teacher_name, self.teacher_share = teacher, teacher_share
-        self.parent: SavedModel | None = None  # to fine-tune
+        self.frozen_parts, self.joint, self.calibrates_fully = freeze or [], joint, calibration == "full"
+        if objective is not None:
+            self.objective = objective
+        self.about: Mapping[str, Any] = {}  # for the model card
         self.average = WeightAverage()
-        self.scores: dict[str, float] = {}  # of the latest evaluation
         self._step_diagnostics: Diagnostics | None = None
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Lightning notes each hook's name here, some 40 times a step, and nn.Module would search it for parameters.
-        if name == "_current_fx_name":
-            vars(self)[name] = value
-        else:
-            super().__setattr__(name, value)
-
-    @property
-    def data(self) -> ConversationData:
-        return self.trainer.datamodule  # type: ignore[attr-defined]
 
     @cached_property
     def teacher(self) -> SavedModel | None:
@@ -103,99 +108,159 @@ class MultitaskModule(pl.LightningModule):
         except UserError as error:
             raise UserError(f"model.teacher must be trained first: {error}") from error
 
-    def check(self, data: ConversationData) -> None:
+    @property
+    def ancestors(self) -> list[SavedModel]:
+        """The models whose training data this one learns from."""
+        return [model for model in (self.parent, self.teacher) if model]
+
+    @property
+    def leanings(self) -> Leanings | None:
+        return getattr(self.objective, "leanings", Leanings()) if self.calibrates_fully else None
+
+    def loss(self, output: Output, batch: Batch) -> Tensor:
+        """This batch's share of its step's loss. Override it to add a term, or to replace the loss."""
+        return self.objective(output, batch)
+
+    def saved(self) -> SavedModel:
+        with self.average.showing():
+            weights = {name: weight.to("cpu", copy=True) for name, weight in self.model.learned().items()}
+        return SavedModel(self.model.spec, weights, self.calibration, self.seen, {**self.about, "metrics": self.scores})
+
+    def save(self, folder: str | Path) -> None:
+        """Write the model as it stands, with its card, for `qmtl.load`."""
+        save_with_card(self.saved(), Path(folder).expanduser())
+
+    # Getting ready.
+
+    def check(self, corpus: Corpus, encoders: Encoders) -> None:
         """Find what would go wrong with this data, before anything is extracted or queued."""
-        names = [task.name for task in data.tasks]
+        names, network = [task.name for task in corpus.tasks], self.network
         if unknown := (self.task_weights.keys() | self.class_weights.keys()) - set(names):
             raise UserError(f"weights are given for {', '.join(sorted(unknown))}, but the tasks are {', '.join(names)}")
-        if self.network.reads_words and (
-            data.encoders.tuned or not data.encoders.text.words or "text" not in data.modalities
-        ):
+        for task in corpus.tasks:
+            preferences(task, self.class_weights)
+        if network.reads_words and (encoders.tuned or not encoders.text.words or "text" not in corpus.modalities):
             raise UserError(
-                f"{type(self.network).__name__} reads words: it needs text, a frozen encoder and encoders.text.words"
+                f"{type(network).__name__} reads words: it needs text, a frozen encoder and encoders.text.words"
             )
-        self.network.check(data.modalities, data.tasks)
-        if self.loss_settings[-1] and (not isinstance(self.network, QPM) or self.network.single_task):
+        network.check(corpus.modalities, corpus.tasks)
+        if self.loss_settings[-1] and (not isinstance(network, QPM) or network.single_task):
             raise UserError("model.incompatibility_weight needs QPM, which measures each task in a basis")
-        sketch = built(self.network, dict.fromkeys(data.modalities, 1), data.tasks)
-        parts = [name for name, _ in sketch.named_children()]
-        parts += ["encoder"] if data.encoders.tuned and "text" in data.modalities else []
+        if self._has_own_objective and (self.teacher_name or self.class_weights or self.loss_settings[-1]):
+            raise UserError("model.objective replaces the loss that a teacher, class weights or a penalty are part of")
+        sketch = built(network, dict.fromkeys(corpus.modalities, 1), corpus.tasks)
+        parts = [name for name, _ in sketch.named_children()] + ["encoder"] * encoders.tuned
         if unknown := set(self.frozen_parts) - set(parts):
             raise UserError(
                 f"model.freeze: there is no part {', '.join(sorted(unknown))}; there are {', '.join(parts)}"
             )
         if self.teacher is not None:
-            check_teacher(self.teacher, data)
-        data.tasks = [replace(task, weight=self.task_weights.get(task.name, task.weight)) for task in data.tasks]
-        self.objective = Objective(data, self.class_weights, *self.loss_settings)
+            check_teacher(self.teacher, corpus)
 
     def setup(self, stage: str) -> None:
-        if stage != "fit" or hasattr(self, "model"):
+        if stage != "fit":
             return
-        self.check(self.data)
-        if self.teacher is not None:
-            taught = teacher_predictions(self.teacher, self.data, self.trainer.strategy.root_device)
-            self.objective.learn_from(taught, self.teacher_share)
-        train = self.data.split("train")
-        widths = {name: train.features[name].width if name in train.features else 0 for name in self.data.modalities}
-        reseed(self.device, self.data.seed)
-        self.model = Model(self.network, self.data.tasks, widths, self.data.encoders)
-        self.model.fit_scalings(train)
-        if self.model.text is not None:
-            self.model.text.make_trainable()
-        if self.parent is not None:
-            console.say("\n  ".join(["Fine-tuning:", *transfer(self.parent, self.model)]))
+        corpus = self.data.corpus
+        self.check(corpus, self.data.encoders)
+        if not hasattr(self, "model"):
+            self.model = self._new_model()
+        elif [(task.name, task.classes) for task in corpus.tasks] != [
+            (task.name, task.classes) for task in self.model.spec.tasks
+        ]:
+            raise UserError("this module has other tasks or classes: save it, and start a new one with init=FOLDER")
+        if not self._has_own_objective:
+            spec, taught = self.model.spec, teacher_values(self.teacher, corpus, self.device) if self.teacher else None
+            settings = self.class_weights, *self.loss_settings, taught, self.teacher_share
+            self.objective = Objective(corpus, spec.tasks, spec.links, *settings)
+        self._record_provenance(corpus)
         for name in self.frozen_parts:
             self.model.get_submodule("text" if name == "encoder" else f"network.{name}").requires_grad_(False)
         if self.model.text is not None and self.trainer.precision == "bf16-mixed":
             self.model.text.halve_frozen()
         self.train()
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        encoder_rate = self.encoder_learning_rate or (5e-4 if self.data.encoders.tuning.method == "lora" else 2e-5)
-        groups: dict[tuple[float, float], list[Tensor]] = {}
-        for name, parameter in self.model.named_parameters():
-            if parameter.requires_grad:
-                rate = encoder_rate if name.startswith("text.") else self.learning_rate
-                is_matrix = name.endswith(("weight", "generator")) and parameter.ndim > 1
-                groups.setdefault((rate, self.weight_decay * is_matrix), []).append(parameter)
-        if not groups:
-            raise UserError("model.freeze leaves nothing to train")
-        self.average.track([parameter for group in groups.values() for parameter in group])
-        return torch.optim.AdamW(
-            [
-                {"params": group, "lr": rate, "peak_lr": rate, "weight_decay": decay}
-                for (rate, decay), group in groups.items()
-            ],
-            fused=True,
+    @property
+    def _has_own_objective(self) -> bool:
+        return hasattr(self, "objective") and type(self.objective) is not Objective
+
+    def _new_model(self) -> Model:
+        corpus, train = self.data.corpus, self.data.encoded["train"]
+        tasks = [
+            replace(task.fitted(train.split.known_targets(task)), weight=self.task_weights.get(task.name, task.weight))
+            for task in corpus.tasks
+        ]
+        widths = {name: train.streams[name].width if name in train.streams else 0 for name in corpus.modalities}
+        # A loss of the user's own would leave the links untrained.
+        linked = self.joint and not self.network.single_task and not self._has_own_objective
+        links = choose_links(tasks, train.split.targets) if linked else ()
+        reseed(self.device, self.data.seed)
+        spec = ModelSpec(self.network, tasks, widths, self.data.pinned_encoders, links)
+        model = Model(spec, trainable=True, inherited=self.parent.weights if self.parent else ())
+        model.fit_statistics(train)
+        if self.parent is not None:
+            console.say("\n  ".join(["Fine-tuning:", *transfer(self.parent, model)]))
+        return model
+
+    def _record_provenance(self, corpus: Corpus) -> None:
+        seen = dict(self.seen)
+        for known in (*(model.seen for model in self.ancestors), corpus.fingerprints()):
+            seen |= {name: np.union1d(hashes, seen.get(name, hashes)) for name, hashes in known.items()}
+
+        def inherited(key: str, own: Iterable[str]) -> list[str]:
+            earlier = (self.about, *(model.about for model in self.ancestors))
+            return list(dict.fromkeys([*(item for about in earlier for item in about.get(key, [])), *own]))
+
+        self.seen, self.about = (
+            seen,
+            {
+                "data": inherited("data", (source.benchmark for source in corpus.sources.values())),
+                "terms": inherited("terms", [corpus.terms]),
+                "distilled": self.teacher is not None,
+                "seed": self.data.seed,
+            },
         )
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        lora = self.model.spec.encoders.tuning.method == "lora"
+        encoder_rate = self.encoder_learning_rate if self.encoder_learning_rate is not None else 5e-4 if lora else 2e-5
+        return adamw(self.model, self.learning_rate, encoder_rate, self.weight_decay)
 
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: Any = None
     ) -> None:
         if gradient_clip_val:  # Lightning's own refuses fused optimisers under mixed precision
-            torch.nn.utils.clip_grad_norm_(self.average.parameters, gradient_clip_val, foreach=True)
+            by_value = gradient_clip_algorithm == "value"
+            clip = torch.nn.utils.clip_grad_value_ if by_value else torch.nn.utils.clip_grad_norm_
+            clip(self.average.parameters, gradient_clip_val, foreach=True)
+
+    # Training.
+
+    def on_train_start(self) -> None:
+        groups = self.trainer.optimizers[0].param_groups
+        self.average.track([parameter for group in groups for parameter in group["params"]])
+        for group in groups:
+            group.setdefault("peak_lr", group["lr"])
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        trainer, part = self.trainer, batch_idx % self.trainer.accumulate_grad_batches
+        trainer, data, step = self.trainer, self.data, self.global_step
         # Dropout and the learning rate are functions of the step, so a resumed run has no state to recover for them.
-        reseed(self.device, self.data.seed, self.global_step, self.global_rank, part)
+        reseed(self.device, data.seed, step, self.global_rank, part := batch_idx % trainer.accumulate_grad_batches)
         if part == 0:
-            every: int = trainer.log_every_n_steps or self.data.epoch_steps  # type: ignore[attr-defined]
-            if (self.global_step + 1) % min(every, self.data.epoch_steps) == 0:  # at least once an epoch
-                self._step_diagnostics, self._step_loss = self._diagnostics(), 0.0
+            every: int = trainer.log_every_n_steps or data.epoch_steps  # type: ignore[attr-defined]
+            if (step + 1) % min(every, data.epoch_steps) == 0:  # at least once an epoch
+                self._step_diagnostics, self._step_loss = Diagnostics(self.model), 0.0
             if self.schedule == "linear":
-                limits = [(trainer.max_epochs or 0) * self.data.epoch_steps, trainer.max_steps]
-                factor = rate_factor(self.global_step, min(limit for limit in limits if limit > 0))
+                limits = [(trainer.max_epochs or 0) * data.epoch_steps, trainer.max_steps]
+                factor = rate_factor(step, min(limit for limit in limits if limit > 0))
                 for group in trainer.optimizers[0].param_groups:
                     group["lr"] = group["peak_lr"] * factor
 
     def training_step(self, batch: Batch) -> Tensor:
         output = self.model(batch)
         with torch.autocast(self.device.type, enabled=False):
-            loss = self.objective(output, batch)
+            loss = self.loss(output, batch)
         if self._step_diagnostics is not None:
-            self._step_diagnostics.update(output, labelled(batch.labels))
+            self._step_diagnostics.update(output, batch.labelled)
             self._step_loss += loss.item()
         # DDP averages over ranks and Lightning over accumulated batches, where these shares have to be added.
         shares = self.trainer.world_size * self.trainer.accumulate_grad_batches
@@ -211,71 +276,53 @@ class MultitaskModule(pl.LightningModule):
             if not np.isfinite(values["loss"]):
                 raise UserError(f"the loss is {values['loss']} at step {self.global_step}: lower model.learning_rate")
             self._step_diagnostics = None
-            self.record({f"train/{name}": value for name, value in values.items()})
+            self.report({f"train/{name}": value for name, value in values.items()})
+
+    def on_train_end(self) -> None:
+        self.average.show(True)
 
     def on_validation_start(self) -> None:
         if self.trainer.state.fn == "fit":
-            self.average.swap()
-            train = self.data.split("train")
+            self.average.show(True)
+            train = self.data.encoded["train"]
             self.model.network.refit(
                 lambda: (self.model.prepare(train.batch(chunk).to(self.device)) for chunk in train.chunks())
             )
-        self.on_test_start()
-
-    def on_test_start(self) -> None:
-        self._evaluation, self._pieces = self._diagnostics(), list[Piece]()
-
-    def validation_step(self, batch: Batch) -> None:
-        # Final scores are float32 on any hardware, so that a model card's can be reproduced.
-        mixed = self.trainer.state.fn == "fit" and torch.is_autocast_enabled(self.device.type)
-        with torch.autocast(self.device.type, enabled=mixed):
-            output = self.model(batch)
-        self._evaluation.update(output, labelled(batch.labels))
-        self._pieces.append(_piece(batch, output))
-
-    def test_step(self, batch: Batch) -> None:
-        self.validation_step(batch)
-
-    def on_validation_epoch_end(self) -> None:
-        self._conclude("val")
-        self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in self.scores.items()})
+        super().on_validation_start()
 
     def on_validation_end(self) -> None:
-        if self.trainer.state.fn == "fit":
-            self.average.swap()
-            if not self.trainer.sanity_checking:
-                self.record(self.scores)
+        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+            self.average.show(False)
 
-    def on_test_epoch_end(self) -> None:
-        self._conclude("test")
-        self.log_dict(self.scores | {"step": float(self.global_step)})  # Trainer.test returns what is logged this way
+    def calibrate(self, validation: Evaluation) -> Calibration:
+        fits = self.trainer.state.fn == "fit" and self.calibrates_fully
+        return validation.calibration(self.leanings) if fits else self.calibration
 
-    @torch.no_grad()
-    def predict_from(self, modality: str, name: SplitName) -> Predictions:
-        """A split's predictions with every other modality absent, on this rank alone."""
-        split, model = self.data.split(name), self.model.eval()
-        batches = (split.batch(chunk).only([modality]).to(self.device) for chunk in split.chunks())
-        return self._gathered(name, [_piece(batch, model(batch)) for batch in batches])
+    def report(self, scores: Mapping[str, float]) -> None:
+        """While fitting, straight to the loggers, by optimiser step. `self.log` costs as much as a small step does."""
+        if self.trainer.state.fn != "fit":
+            super().report(scores)
+        elif not self.trainer.sanity_checking:
+            self.trainer.callback_metrics.update(zip(scores, torch.tensor(list(scores.values())), strict=True))
+            for logger in self.loggers:
+                logger.log_metrics({"epoch": self.current_epoch, **scores}, step=self.global_step)
 
-    def record(self, values: dict[str, float]) -> None:
-        """Straight to the loggers, by optimiser step. `self.log` would cost as much as a small step does."""
-        for logger in self.loggers:
-            logger.log_metrics({"epoch": self.current_epoch, **values}, step=self.global_step)
+    # Lightning's checkpoints. They hold the model that was scored and, apart from it, what training goes on from.
 
-    def _diagnostics(self) -> Diagnostics:
-        return Diagnostics([task.name for task in self.model.tasks], self.device)
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        with self.average.showing():
+            config, tensors = self.saved().parts()
+            checkpoint["qmtl"] = {"config": config, "tensors": tensors, "unaveraged": self.average.aside}
+        others = {name: value for name, value in checkpoint["state_dict"].items() if not name.startswith("model.")}
+        checkpoint["state_dict"] = others | {f"model.{name}": tensors[name] for name in self.model.learned()}
 
-    def _conclude(self, split: SplitName) -> None:
-        pieces = [piece for pieces in from_all_ranks(self._pieces) for piece in pieces]
-        self.predictions = self._gathered(split, pieces)
-        diagnostics = {f"{split}/{name}": value for name, value in self._evaluation.compute().items()}
-        self.scores = self.predictions.scores() | diagnostics
-
-    def _gathered(self, split: SplitName, pieces: list[Piece]) -> Predictions:
-        return Predictions.gather(self.data, split, self.model.tasks, pieces).calibrated(self.model.temperatures)
-
-
-def _piece(batch: Batch, output: Output) -> Piece:
-    chosen = labelled(batch.labels)
-    logits = {task: values[chosen].cpu().numpy() for task, values in output.logits.items()}
-    return batch.rows[chosen].cpu().numpy(), logits
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        saved = SavedModel.from_parts(checkpoint["qmtl"]["config"], checkpoint["qmtl"]["tensors"])
+        resuming = self._trainer is not None and self.trainer.state.fn == "fit"
+        if not resuming:
+            self.model, self.network = Model(saved.spec, trainable=True, inherited=saved.weights), saved.spec.network
+        self.calibration, self.seen, self.about = saved.calibration, saved.seen, saved.about
+        self.scores = dict(saved.about["metrics"])
+        self.average = WeightAverage(checkpoint["qmtl"]["unaveraged"] if resuming else [], shown=True)
+        published = {f"model.{name}": value for name, value in self.model.state_dict().items()}
+        checkpoint["state_dict"] = published | checkpoint["state_dict"]

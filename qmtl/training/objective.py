@@ -1,104 +1,130 @@
 """The loss, scaled so that a step's gradient is the same however its batch is divided."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from qmtl import quantum
-from qmtl.data.batch import NO_LABEL, Batch
-from qmtl.data.schema import class_key
-from qmtl.datamodule import ConversationData
+from qmtl.data.batch import Batch
+from qmtl.data.corpus import Corpus
+from qmtl.data.schema import Task
 from qmtl.errors import UserError
 from qmtl.models import Output
 from qmtl.models.blocks import Named
-from qmtl.scoring.predictions import Predictions, class_masks
+from qmtl.names import match_classes
+from qmtl.tasks.calibration import Leanings
+from qmtl.tasks.joint import ByTask, Link, both_ways
 
-SOFTENING = 2  # the temperature at which a student is compared with its teacher
+ClassWeights = Mapping[str, Mapping[str, float]]
+
+
+def preferences(task: Task, class_weights: ClassWeights) -> np.ndarray:
+    """The user's own weight for each of the task's outputs."""
+    given, weights = class_weights.get(task.name, {}), np.ones(task.width)
+    for name, place in zip(given, match_classes(list(map(str, given)), task.classes), strict=True):
+        if place is None:
+            raise UserError(f"model.class_weights: {task.name} has no class {name!r}; it has {', '.join(task.classes)}")
+        weights[place] = given[name]
+    return weights
 
 
 class TaskLoss(nn.Module):
-    """Cross-entropy over the classes of each turn's own data set: this batch's share of the whole step's mean."""
+    """One task's loss over the classes of each turn's own data set."""
 
     class_weights: Tensor
-    allowed: Tensor
-    taught: Tensor | None  # (training turns, classes): the teacher's softened probabilities
+    allowed: Tensor | None  # (data sets, classes)
+    taught: Tensor | None  # (training turns, width): the teacher's values
 
-    def __init__(self, weight: float, class_weights: np.ndarray, allowed: np.ndarray, smoothing: float) -> None:
+    def __init__(self, task: Task, class_weights: np.ndarray, allowed: np.ndarray, taught: np.ndarray | None) -> None:
         super().__init__()
-        self.weight, self.smoothing, self.masked = weight, smoothing, not allowed.all()
-        # The extra, last weight is an unlabelled turn's.
-        self.register_buffer("class_weights", torch.tensor([*class_weights, 0], dtype=torch.float32), persistent=False)
-        self.register_buffer("allowed", torch.from_numpy(allowed), persistent=False)
-        self.register_buffer("taught", None, persistent=False)
-        self.teacher_share = 0.0
+        self.task = task
+        self.register_buffer("class_weights", torch.tensor(class_weights, dtype=torch.float32), persistent=False)
+        self.register_buffer("allowed", None if allowed.all() else torch.from_numpy(allowed), persistent=False)
+        self.register_buffer("taught", None if taught is None else torch.tensor(taught).float(), persistent=False)
 
-    def learn_from(self, logits: np.ndarray, source: np.ndarray, share: float) -> None:
-        softened = torch.from_numpy(logits / SOFTENING).masked_fill(~self.allowed[source], -torch.inf)
-        self.taught, self.teacher_share = softened.softmax(-1), share
+    def forward(self, outputs: Tensor, batch: Batch, smoothing: float = 0.0, teacher_share: float = 0.0) -> Tensor:
+        """Each turn's loss."""
+        allowed = None if self.allowed is None else self.allowed[batch.source]
+        if allowed is not None:
+            outputs = outputs.masked_fill(~allowed, -1e9)
+        losses = self.task.losses(outputs, batch.labels[self.task.name], self.class_weights, allowed, smoothing)
+        if self.taught is not None and teacher_share:
+            losses = losses.lerp(self.task.disagreement(outputs, self.taught[batch.rows]), teacher_share)
+        return losses
 
-    def forward(self, logits: Tensor, labels: Tensor, step_labels: Tensor, batch: Batch) -> Tensor:
-        if self.masked:
-            logits = logits.masked_fill(~self.allowed[batch.source], -1e9)
-        log_probabilities = logits.log_softmax(-1)
-        losses = nn.functional.nll_loss(log_probabilities, labels, reduction="none")
-        if self.smoothing:
-            allowed = self.allowed[batch.source]
-            losses = losses.lerp(-(log_probabilities * allowed).sum(-1) / allowed.sum(-1), self.smoothing)
-        if self.taught is not None:
-            surprise = -(self.taught[batch.rows] * (logits / SOFTENING).log_softmax(-1)).sum(-1)
-            losses = losses.lerp(surprise * SOFTENING**2, self.teacher_share)  # softening shrinks gradients by as much
-        total = self.class_weights[step_labels.clamp(min=-1)].sum().clamp(min=quantum.FLOOR)
-        return losses @ (self.class_weights[labels.clamp(min=-1)] * (self.weight / total))
+    def weights(self, labels: Mapping[str, Tensor]) -> Tensor:
+        return self.task.turn_weights(labels[self.task.name], self.class_weights)
 
 
 class Objective(nn.Module):
+    """The weighted sum of each task's mean loss and, for linked tasks, of its mean loss given another's label."""
+
     def __init__(
         self,
-        data: ConversationData,
-        class_weights: Mapping[str, Mapping[str, float]],
-        balance: float,
-        smoothing: float,
-        incompatibility: float,
+        corpus: Corpus,
+        tasks: Sequence[Task],
+        links: Sequence[Link] = (),
+        class_weights: ClassWeights | None = None,
+        balance: float = 0.0,
+        smoothing: float = 0.0,
+        incompatibility: float = 0.0,
+        taught: ByTask | None = None,
+        teacher_share: float = 0.0,
     ) -> None:
         super().__init__()
-        self.incompatibility = incompatibility
-        losses = {}
-        for task, labels in zip(data.tasks, data.split("train").labels.T, strict=True):
-            counts = np.bincount(labels[labels != NO_LABEL], minlength=len(task.classes))
-            weights = counts.clip(min=1) ** -float(balance)
-            keys = list(map(class_key, task.classes))
-            for name, weight in class_weights.get(task.name, {}).items():
-                if class_key(name) not in keys:
-                    raise UserError(
-                        f"model.class_weights: {task.name} has no class {name!r}; it has {', '.join(task.classes)}"
-                    )
-                weights[keys.index(class_key(name))] *= weight
-            losses[task.name] = TaskLoss(task.weight, weights, class_masks(data, task), smoothing)
-        self.losses = Named(losses)
-
-    def learn_from(self, teacher: Predictions, share: float) -> None:
-        for task, loss in self.losses:
-            loss.learn_from(teacher.logits[task], teacher.data.split("train").source, share)
+        self.smoothing, self.incompatibility = smoothing, incompatibility
+        self.teacher_share = teacher_share if taught else 0.0
+        self.links = both_ways(links)
+        self.partners = Counter(second for _, second in self.links)
+        own = {task.name: preferences(task, class_weights or {}) for task in tasks}
+        whole = {
+            task.name: own[task.name] * task.rarity(corpus["train"].known_targets(task)) ** balance for task in tasks
+        }
+        self.leanings = Leanings(_logarithms(whole), _logarithms(own))
+        self.losses = Named(
+            {
+                task.name: TaskLoss(
+                    task, whole[task.name], corpus.allowed(task, "train"), (taught or {}).get(task.name)
+                )
+                for task in tasks
+            }
+        )
 
     def forward(self, output: Output, batch: Batch) -> Tensor:
         """Summed over a step's batches and ranks, this is the step's loss."""
-        step_labels = batch.labels if batch.step_labels is None else batch.step_labels
-        members = [(logits, batch.labels.masked_fill(~mask[:, None], NO_LABEL)) for logits, mask in output.members]
-        terms = [
-            loss(logits[task], labels[:, column], step_labels[:, column], batch)
-            for logits, labels in members or [(output.logits, batch.labels)]
-            for column, (task, loss) in enumerate(self.losses)
-            if task in logits
-        ]
-        if self.incompatibility and len(terms) > 1 and output.outcomes is not None and output.bases is not None:
-            gains = quantum.pairwise_gains(output.outcomes, output.bases).sum((1, 2)) / (len(terms) * (len(terms) - 1))
+        step_labels = batch.step_labels or batch.labels
+        weights = {name: loss.weights(batch.labels) for name, loss in self.losses}
+        step_weights = {name: loss.weights(step_labels) for name, loss in self.losses} if batch.step_labels else weights
+        terms = []
+        members: Sequence[tuple[dict[str, Tensor], Tensor | None]] = output.members
+        for logits, mask in members or [(output.logits, None)]:
+            for name, outputs in logits.items():
+                losses = self.losses[name](outputs, batch, self.smoothing, self.teacher_share)
+                own = weights[name] if mask is None else weights[name] * mask
+                terms.append(_share(losses, own, step_weights[name], self.losses[name].task.weight))
+        for first, second in self.links:
+            assert output.conditional is not None
+            loss, told = self.losses[second], batch.labels[first]
+            losses = loss(output.conditional(first, second, told.clamp(min=0)[:, None])[:, 0], batch)
+            own = weights[second] * (told >= 0)
+            whole = step_weights[second] * (step_labels[first] >= 0) if batch.step_labels else own
             terms.append(
-                self.incompatibility * gains[labelled(batch.labels)].sum() / labelled(step_labels).sum().clamp(min=1)
+                _share(losses, own, whole, loss.task.weight * (1 - self.teacher_share) / self.partners[second])
             )
+        if self.incompatibility and (count := len(weights)) > 1:
+            assert output.outcomes is not None and output.bases is not None
+            gains = quantum.pairwise_gains(output.outcomes, output.bases).sum((1, 2)) / (count * (count - 1))
+            terms.append(self.incompatibility * (gains * batch.labelled).sum() / max(batch.step_labelled, 1))
         return torch.stack(terms).sum()
 
 
-def labelled(labels: Tensor) -> Tensor:
-    return (labels != NO_LABEL).any(-1)
+def _share(losses: Tensor, weights: Tensor, step_weights: Tensor, factor: float) -> Tensor:
+    """This batch's part of the whole step's weighted mean."""
+    return losses @ (weights * (factor / step_weights.sum().clamp(min=quantum.FLOOR)))
+
+
+def _logarithms(weights: ByTask) -> dict[str, np.ndarray]:
+    return {name: np.log(values.clip(min=1e-6 * values.max() + 1e-30)) for name, values in weights.items()}

@@ -6,11 +6,12 @@ from typing import Any
 import pytorch_lightning as pl
 
 from qmtl import console
-from qmtl.training.callback import Callback
 from qmtl.training.module import MultitaskModule
 
+_LISTED = 8  # tasks
 
-class Stopwatch(Callback):
+
+class Stopwatch(pl.Callback):
     """The seconds in each epoch's training steps."""
 
     def __init__(self) -> None:
@@ -24,7 +25,7 @@ class Stopwatch(Callback):
         self.seconds[-1] = time.perf_counter() - self.started
 
 
-class Progress(Callback):
+class Progress(pl.Callback):
     def on_train_epoch_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         self.bar = console.progress(f"Epoch {trainer.current_epoch + 1}", int(trainer.num_training_batches), "batch")
 
@@ -45,7 +46,7 @@ class Progress(Callback):
         if module.scores:
             scores = (
                 f"{part.name} {module.scores[f'val/{part.name}/{part.score}']:.3f}"
-                for part in module.predictions.headline_parts()
+                for part in module.predictions.headline_parts[:_LISTED]
             )
             console.say(
                 f"Epoch {trainer.current_epoch + 1:>3}  val: {'  '.join(scores)}  nll {module.scores['val/nll']:.3f}"

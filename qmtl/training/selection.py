@@ -1,4 +1,4 @@
-"""Choosing the best epoch, and stopping once it has passed."""
+"""When to validate, which validation was the best, and stopping once it has passed."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,18 +6,37 @@ from typing import Any
 import pytorch_lightning as pl
 from torch import Tensor
 
-from qmtl.datamodule import ConversationData
+from qmtl.data.corpus import Corpus
 from qmtl.errors import UserError
-from qmtl.report.tables import SCORES
-from qmtl.training.callback import Callback
+from qmtl.tasks.scores import SCORES
 from qmtl.training.module import MultitaskModule
 
 
-class BestEpoch(Callback):
-    """Keeps the weights of the best validation epoch.
+class Validations(pl.Callback):
+    """Validates at each interval of an epoch, at its end and after the last step, wherever the run was resumed.
+
+    The interval is a count of optimiser steps, or a fraction of an epoch.
+    """
+
+    def __init__(self, interval: int | float | None, epoch_steps: int, max_steps: int) -> None:
+        self.every = interval if isinstance(interval, int) else max(1, int((interval or 1) * epoch_steps))
+        self.epoch_steps, self.max_steps = epoch_steps, max_steps
+        if not 0 < self.every <= epoch_steps or (interval or 1) < 0:
+            raise UserError(f"trainer.val_check_interval is {interval}, and an epoch has {epoch_steps} steps")
+
+    def due(self, steps_taken: int) -> bool:
+        return steps_taken % self.epoch_steps % self.every == 0 or steps_taken == self.max_steps
+
+    def on_train_batch_start(self, trainer: pl.Trainer, module: pl.LightningModule, batch: Any, batch_idx: int) -> None:
+        ends_step = (batch_idx + 1) % trainer.accumulate_grad_batches == 0
+        trainer.val_check_batch = 1 if ends_step and self.due(trainer.global_step + 1) else batch_idx + 2
+
+
+class BestEpoch(pl.Callback):
+    """Keeps the weights of the best validation.
 
     Args:
-        monitor: The validation score to choose by. An `nll` is minimised, and anything else maximised.
+        monitor: The validation score to choose by. An error, such as `nll` or `mae`, is minimised.
         patience: Stop after this many epochs without a better one.
     """
 
@@ -29,30 +48,36 @@ class BestEpoch(Callback):
         self.merit: tuple[float, float] = (-float("inf"), 0)
         self.weights: dict[str, Tensor] = {}
 
-    def check(self, data: ConversationData) -> None:
-        tasks = {f"{source}/{task.name}".lstrip("/") for source in ("", *data.members) for task in data.tasks}
-        task, _, score = self.monitor.removeprefix("val/").rpartition("/")
-        if self.monitor not in ("val/score", "val/nll") and not (task in tasks and score in (*SCORES, "nll")):
+    def check(self, corpus: Corpus) -> None:
+        known = {"val/score", "val/nll", "val/joint_nll"} | {
+            "/".join(filter(None, ["val", source, task.name, score]))
+            for source in ("", *corpus.sources)
+            for task in corpus.tasks
+            for score in (*task.scores, "nll")
+        }
+        if self.monitor not in known:
+            scores = dict.fromkeys(score for task in corpus.tasks for score in task.scores)
             raise UserError(
-                f"early_stopping.monitor is {self.monitor!r}: use val/score, val/nll, or val/TASK/SCORE "
-                f"with a score of {', '.join(SCORES)} or nll"
+                f"early_stopping.monitor is {self.monitor!r}: use val/score, val/nll, val/joint_nll, or val/TASK/SCORE "
+                f"with a score of {', '.join(scores)} or nll"
             )
 
     def merit_of(self, scores: Mapping[str, float]) -> tuple[float, float]:
         """Higher is better. Likelihood breaks ties."""
         if self.monitor not in scores:
             raise UserError(f"early_stopping.monitor is {self.monitor!r}, but that has no validation labels")
-        return scores[self.monitor] * (-1 if self.monitor.endswith("nll") else 1), -scores["val/nll"]
+        score = SCORES.get(self.monitor.rpartition("/")[2])
+        return scores[self.monitor] * (-1 if score and score.is_error else 1), -scores["val/nll"]
 
     def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        assert isinstance(module, MultitaskModule)
-        if trainer.state.fn != "fit" or trainer.sanity_checking:
+        if trainer.state.fn != "fit" or not isinstance(module, MultitaskModule):
             return
         merit = self.merit_of(module.scores)
         if merit > self.merit:
             self.epoch, self.merit = trainer.current_epoch, merit
             self.weights = {name: weight.to("cpu", copy=True) for name, weight in module.model.learned().items()}
-        trainer.should_stop |= trainer.current_epoch - self.epoch >= self.patience
+        if trainer.global_step % module.data.epoch_steps == 0:
+            trainer.should_stop |= trainer.current_epoch - self.epoch >= self.patience
 
     def state_dict(self) -> dict[str, Any]:
         return {"epoch": self.epoch, "merit": self.merit, "weights": self.weights}

@@ -8,13 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 from pytorch_lightning.loggers import Logger, WandbLogger
 
 from qmtl import console
-from qmtl.scoring.predictions import Predictions
 
-TABLE_ROWS = 10_000
 # Offline, the client must contact nothing, a cloud's metadata address included.
 _NO_PROBES = {"x_disable_stats": True, "x_disable_meta": True, "x_disable_machine_info": True}
 
@@ -28,12 +25,14 @@ class Wandb:
         entity: The team or user.
         group: Groups runs. A study sets it.
         mode: `auto` is online, unless there is no key or no network.
+        text: Put the turns' text and ids into the table of predictions.
     """
 
     project: str | None = None
     entity: str | None = None
     group: str | None = None
     mode: Literal["auto", "offline"] = "auto"
+    text: bool = False
 
 
 @contextmanager
@@ -87,32 +86,10 @@ def tracked(settings: Wandb, folder: Path, run_id: str, config: dict[str, Any]) 
             )
 
 
-def publish(run: Any, predictions: Predictions, metrics: Mapping[str, float], model: Path | None) -> None:
-    """The closing figures: scores, the incompatibility heat map, confusion matrices, predictions and the model."""
+def publish(run: Any, panels: dict[str, Any], metrics: Mapping[str, float], model: Path | None) -> None:
+    """The closing figures, the scores and the model."""
     import wandb
 
-    from qmtl.report.charts import heat_map
-
-    split, tasks = predictions.split, [task.name for task in predictions.data.tasks]
-    turns = predictions.data.split(split).turns
-    panels: dict[str, Any] = {}
-    if any("/qre/" in key for key in metrics):
-        matrix = np.array([[metrics.get(f"{split}/qre/{first}_to_{second}", 0) for second in tasks] for first in tasks])
-        panels[f"{split}/qre_heat_map"] = wandb.Html(heat_map(matrix, tasks, "measured first", "measured second"))
-    rows = []
-    for part in predictions.headline_parts():
-        classes = list(part.task.classes)
-        panels[f"{split}/{part.name}/confusion"] = wandb.plot.confusion_matrix(
-            y_true=part.labels.tolist(), preds=part.predicted.tolist(), class_names=classes, title=part.name
-        )
-        items = zip(
-            part.rows[:TABLE_ROWS], part.labels, part.predicted, np.exp(part.log_probabilities.max(1)), strict=False
-        )
-        rows += [
-            [part.name, turns[row].id, turns[row].text, classes[label], classes[guess], float(sure)]
-            for row, label, guess, sure in items
-        ]
-    panels[f"{split}/predictions"] = wandb.Table(["task", "id", "text", "label", "predicted", "confidence"], data=rows)
     run.log(panels)
     run.summary.update(dict(metrics))
     if model is not None:

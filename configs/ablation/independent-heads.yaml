@@ -1,0 +1,2 @@
+# Each task is predicted by itself, and not jointly with the others.
+model: {joint: false}

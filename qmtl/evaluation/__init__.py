@@ -1,0 +1,1 @@
+"""From outputs to scores: predictions, baselines and intervals."""

@@ -1,0 +1,71 @@
+"""Reading what earlier releases stored. Nothing else knows how their formats differed from today's.
+
+Format 1 had only classification, independent heads and one temperature for each task. A run that it began is finished
+under its rules, so that it ends as it would have.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qmtl.data.corpus import Corpus
+from qmtl.data.schema import SplitName
+from qmtl.errors import UserError
+from qmtl.names import fold, meaning, number
+from qmtl.tasks import Label, Rule, Task
+from qmtl.tasks.columns import Cell, Kind, LabelColumn
+from qmtl.tasks.joint import ByTask
+
+FORMAT = 2
+SETTINGS_OF_FORMAT_1 = {"data_rules": 1, "model": {"joint": False, "calibration": "temperature"}}
+
+
+def check_format(found: object, path: Path) -> None:
+    if found not in range(1, FORMAT + 1):
+        raise UserError(f"{path} has format version {found!r}, and this qmtl reads up to {FORMAT}: upgrade qmtl")
+
+
+def model_config(config: dict[str, Any]) -> dict[str, Any]:
+    if config["format"] > 1:
+        return config
+    rules = {task: {"temperature": value} for task, value in config["temperatures"].items()}
+    return config | {"links": [], "calibration": {"rules": rules, "checked": []}}
+
+
+def is_config_of_format_1(settings: Mapping[str, Any]) -> bool:
+    """Whether a recipe is such a run's config.yaml, which named every setting that there was."""
+    return {"checkpoint_minutes", "keep_seen", "leave_out", "wandb"} <= settings.keys() and "data_rules" not in settings
+
+
+def same_setting(name: str, stored: object, current: object) -> bool:
+    """Format 1 did not record which precision `auto` had chosen."""
+    return stored == current or (stored == "auto" and name.startswith("encoders.") and name.endswith(".precision"))
+
+
+def values_and_decisions(stored: Mapping[str, np.ndarray], corpus: Corpus, split: SplitName) -> tuple[ByTask, ByTask]:
+    """From stored predictions of format 1, which were logits over the training classes and nothing else."""
+    values = {}
+    for task in corpus[split].tasks:
+        allowed = corpus.allowed(task, split)[corpus[split].source]
+        values[task.name] = task.values(np.where(allowed, stored[f"logits/{task.name}"].astype(float), -np.inf), Rule())
+    return values, {name: found.argmax(1) for name, found in values.items()}
+
+
+@dataclass(frozen=True)
+class LabelColumnOfFormat1(LabelColumn):
+    """Every word was a class, and numbers were sorted as text."""
+
+    def kind_of(self, cells: Counter[Cell]) -> tuple[Kind, str]:
+        return "classification", ""
+
+    def task(self, kind: Kind, labels: Counter[Label]) -> Task:
+        task = super().task(kind, labels)
+        order = sorted(task.classes, key=lambda name: meaning(name) if number(name) is None else fold(name))
+        return replace(task, classes=tuple(order))
+
+    def _word(self, word: str) -> str:
+        return word

@@ -1,0 +1,172 @@
+"""A study's results: each model's scores beside the baselines', and their paired differences from the first."""
+
+from dataclasses import dataclass
+from statistics import median
+
+from filelock import FileLock
+
+from qmtl import files
+from qmtl.evaluation import baselines
+from qmtl.evaluation.statistics import Samples, few_conversations, resample
+from qmtl.report.charts import templates
+from qmtl.report.tables import Table, latex, plain_text, write_csv
+from qmtl.studies.incompatibility import Verdict, verdict_table
+from qmtl.studies.study import Study
+from qmtl.tasks.scores import SCORES
+
+
+def conclude(study: Study) -> "Results | None":
+    """Run this process's share of the study. If that leaves nothing to run, write the results."""
+    if not study.run():
+        return None
+    with FileLock(study.out / "locks" / "results"):
+        results = Results.of(study)
+        results.save()
+    return results
+
+
+@dataclass(repr=False)
+class Results:
+    """Printing it gives the tables. `samples[model][key].mean` and `.spread` give the numbers."""
+
+    study: Study
+    samples: dict[str, dict[str, Samples]]  # by model, then by "task/score"
+    headlines: list[tuple[str, str]]  # each task, and the score that it is judged by
+
+    @classmethod
+    def of(cls, study: Study) -> "Results":
+        samples = {arm.name: resample(study.predictions(arm)) for arm in study.active_arms}
+        for name in baselines.applicable(study.data(study.arms[0], study.folds[0]), study.baselines):
+            samples[f"{name} (baseline)"] = resample(study.baseline_predictions(name))
+        parts = study.predictions(study.arms[0])[0][0].headline_parts
+        return cls(study, samples, [(part.name, part.score) for part in parts])
+
+    def __repr__(self) -> str:
+        return "\n".join([*map(plain_text, self.tables().values()), self.method, *map(str, self.verdicts)])
+
+    @property
+    def verdicts(self) -> list[Verdict]:
+        return [Verdict.of(self.samples, dim) for dim in self.study.dims]
+
+    def tables(self) -> dict[str, Table]:
+        tables = {"Scores": self.scores(), "Settings": self.choices()}
+        tables |= (
+            {"Incompatibility": verdict_table(self.verdicts)}
+            if self.verdicts
+            else {"Paired differences": self.differences()}
+        )
+        return {title: table for title, table in tables.items() if table[1]}
+
+    @property
+    def reference(self) -> str:
+        return self.study.arms[0].name
+
+    @property
+    def method(self) -> str:
+        study = self.study
+        folds = f", each averaged over {len(study.folds)} folds" if len(study.folds) > 1 else ""
+        spread = (
+            "resample conversations, and count the spread over seeds"
+            if len(study.seeds) > 1
+            else "resample conversations only"
+        )
+        data = [study.data(study.arms[0], fold).corpus for fold in study.folds]
+        left_out = sum(max(one[study.split].left_out.values(), default=0) for one in data)
+        overlap = (
+            f" {left_out:,} items that the starting model trained on are left out: this is not the official benchmark."
+            if left_out
+            else ""
+        )
+        return (
+            f"Scores on {data[0].name}'s {study.split} split, from {', '.join(data[0].modalities)}: "
+            "mean ± standard deviation "
+            f"over {len(study.seeds)} seed{'s' * (len(study.seeds) > 1)}{folds}. The 95% intervals {spread}.{overlap}"
+            + few_conversations(self.samples[self.reference]["nll"].conversations)
+        )
+
+    def scores(self) -> Table:
+        def cell(found: dict[str, Samples], key: str) -> str:
+            if key not in found:
+                return ""
+            show, spread = SCORES[key.rpartition("/")[2]].show, found[key].spread
+            return show(found[key].mean) + ("" if spread is None else f" ± {show(spread)}")
+
+        likelihoods = [key for key in ("nll", "joint_nll") if key in self.samples[self.reference]]
+        seconds = {arm.name: f"{median(self.study.epoch_seconds(arm)):.2f}" for arm in self.study.active_arms}
+        rows = [
+            [
+                name,
+                *(cell(found, f"{task}/{score}") for task, score in self.headlines),
+                *(f"{found[key].mean:.3f}" if key in found else "" for key in likelihoods),
+                seconds.get(name, ""),
+            ]
+            for name, found in self.samples.items()
+        ]
+        rows += [
+            [name, *["not applicable"] * len(self.headlines), *[""] * (len(likelihoods) + 1)]
+            for name in self.study.not_applicable
+        ]
+        titles = [f"{task} ({SCORES[score].title})" for task, score in self.headlines]
+        return ["model", *titles, *(SCORES[key].title for key in likelihoods), "s/epoch"], rows
+
+    def differences(self) -> Table:
+        def cell(found: dict[str, Samples], key: str) -> str:
+            if key not in found:
+                return ""
+            gap = self.samples[self.reference][key].minus(found[key])
+            return "{} [{}, {}]".format(*(SCORES[key.rpartition("/")[2]].show(value, "+") for value in gap))
+
+        others = {name: found for name, found in self.samples.items() if name != self.reference}
+        rows = [
+            [name, *(cell(found, f"{task}/{score}") for task, score in self.headlines)]
+            for name, found in others.items()
+        ]
+        return [f"{self.reference} minus", *(task for task, _ in self.headlines)], rows
+
+    def choices(self) -> Table:
+        study = self.study
+        pairs = [(arm, fold) for arm in study.active_arms for fold in study.folds] if study.grid else []
+        rows = [
+            [
+                arm.name,
+                "" if fold is None else str(fold),
+                " ".join(f"--{key}={value}" for key, value in study.chosen(arm, fold).items()),
+            ]
+            for arm, fold in pairs
+        ]
+        return ["model", "fold", "chosen on validation"], rows
+
+    def save(self) -> None:
+        rows: list[list[object]] = []
+        for name, found in self.samples.items():
+            for key, samples in found.items():
+                task, _, score = key.rpartition("/")
+                compared = name != self.reference and key in self.samples[self.reference]
+                gap = self.samples[self.reference][key].minus(samples) if compared else (None, None, None)
+                rows.append(
+                    [
+                        name,
+                        self.study.split,
+                        task or "all",
+                        score,
+                        samples.mean,
+                        samples.spread,
+                        len(samples.values),
+                        *gap,
+                    ]
+                )
+        header = ["model", "split", "task", "score", "mean", "std", "seeds", "first_model_minus_this", "low", "high"]
+        write_csv(self.study.out / "results.csv", header, rows)
+        files.write(
+            self.study.out / "results.tex",
+            "\n".join(latex(table) for table in (self.scores(), self.differences()) if table[1]),
+        )
+        study, tables = self.study, self.tables()
+        if self.verdicts:
+            write_csv(study.out / "verdicts.csv", *tables["Incompatibility"])
+        runs = [study.folder(*run).name for run in study.runs if (study.folder(*run) / "report.html").exists()]
+        page = templates().get_template("study.html")
+        files.write(
+            study.out / "report.html",
+            page.render(title=study.out.name, method=self.method, tables=tables, verdicts=self.verdicts, runs=runs),
+        )

@@ -1,1 +1,0 @@
-"""Studies: many runs, beside baselines, with intervals."""

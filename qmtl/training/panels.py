@@ -1,0 +1,44 @@
+"""The closing figures that W&B shows: the incompatibility heat map, confusion matrices and a table of predictions."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from qmtl.data.schema import Turn
+from qmtl.evaluation.predictions import Predictions
+from qmtl.report.charts import heat_map
+
+TABLE_ROWS = 10_000  # for each task
+
+
+def closing_panels(predictions: Predictions, metrics: Mapping[str, float], turns: Sequence[Turn]) -> dict[str, Any]:
+    """Without `turns`, an item is known only by its place in the split."""
+    import wandb
+
+    split, tasks = predictions.split, [task.name for task in predictions.tasks]
+    panels: dict[str, Any] = {}
+    if any("/qre/" in key for key in metrics):
+        matrix = np.array([[metrics.get(f"{split}/qre/{first}_to_{second}", 0) for second in tasks] for first in tasks])
+        panels[f"{split}/qre_heat_map"] = wandb.Html(heat_map(matrix, tasks, "measured first", "measured second"))
+    rows = []
+    for part in predictions.headline_parts:
+        task = part.task
+        if task.exclusive:
+            panels[f"{split}/{part.name}/confusion"] = wandb.plot.confusion_matrix(
+                y_true=part.targets.tolist(),
+                preds=part.decisions.tolist(),
+                class_names=list(task.classes),
+                title=part.name,
+            )
+        gold, predicted = (task.decode(column[:TABLE_ROWS]) for column in (part.targets, part.decisions))
+        items = zip(
+            part.rows.tolist(), gold, predicted, task.surprise(part.values, part.targets).tolist(), strict=False
+        )
+        for row, *answers, surprise in items:
+            identity = [turns[row].id, turns[row].text] if turns else [str(row)]
+            shown = (answer if isinstance(answer, str) else json.dumps(answer) for answer in answers)
+            rows.append([part.name, *identity, *shown, surprise])
+    columns = ["task", *(["id", "text"] if turns else ["turn"]), "label", "predicted", "nll"]
+    return panels | {f"{split}/predictions": wandb.Table(columns, data=rows)}
