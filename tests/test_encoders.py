@@ -15,7 +15,8 @@ from qmtl.data.split import Split
 from qmtl.encoders import Encoders, TextEncoder, Tuning, VisionEncoder, frozen
 from qmtl.encoders.cache import FeatureCache
 from qmtl.encoders.encode import StreamEncoder
-from qmtl.encoders.tuned import TunedText, TurnTokenizer, windows
+from qmtl.encoders.tokens import TurnTokenizer, windows
+from qmtl.encoders.tuned import TunedText
 from qmtl.errors import UserError
 from qmtl.fast_cpu import unmasked_attention
 from tests import made_up

@@ -9,7 +9,8 @@ from torch import nn
 from qmtl import fast_cpu, hardware
 from qmtl.data.schema import Turn
 from qmtl.encoders import Encoders, TextEncoder, Tuning, attention, lora
-from qmtl.encoders.tuned import TunedText, TurnTokenizer
+from qmtl.encoders.tokens import TurnTokenizer
+from qmtl.encoders.tuned import TunedText
 from qmtl.errors import UserError
 from tests import made_up, made_up_encoders
 from tests.made_up_encoders import DECODERS

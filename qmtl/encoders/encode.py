@@ -13,7 +13,7 @@ from qmtl.data.split import Split
 from qmtl.data.streams import RawStream, Stream
 from qmtl.encoders import frozen, hub
 from qmtl.encoders.settings import ENCODED, Encoders
-from qmtl.encoders.tuned import TurnTokenizer
+from qmtl.encoders.tokens import TurnTokenizer
 from qmtl.errors import UserError
 
 Extracted = tuple[Stream, dict[str, str]]  # with why each item that has no vectors has none
