@@ -17,6 +17,7 @@ COMMANDS = {
     "test": ("training", "score a model on a test split"),
     "finetune": ("training", "train on from a saved model"),
     "predict": ("predict", "label texts, conversations, images and clips"),
+    "push": ("push", "upload a model to Hugging Face"),
     "study": ("study", "compare recipes over seeds and folds, beside baselines"),
     "compare": ("compare", "give the paired differences between finished runs"),
     "submit": ("submit", "queue any of these on SLURM"),
