@@ -8,6 +8,7 @@ from qmtl.models.interactive import QIN, QMN, QMSA
 from qmtl.models.network import Network, Output
 from qmtl.models.qmnn import QMNN
 from qmtl.models.qpm import QPM
+from qmtl.models.recursive import RNTN
 from qmtl.models.text import BiLSTM, DMAttBiGRU, TextCNN
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "QMNN",
     "QMSA",
     "QPM",
+    "RNTN",
     "BiLSTM",
     "Classical",
     "DMAttBiGRU",
