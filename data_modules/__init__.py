@@ -5,6 +5,7 @@ from data_modules.demo import Demo
 from data_modules.joint import Joint
 from data_modules.meld import MELD
 from data_modules.memotion import Memotion
+from data_modules.mosi import MOSEI, MOSI
 from data_modules.mustard import MUStARD
 
-__all__ = ["MELD", "Custom", "Demo", "Joint", "MUStARD", "Memotion"]
+__all__ = ["MELD", "MOSEI", "MOSI", "Custom", "Demo", "Joint", "MUStARD", "Memotion"]

@@ -1,15 +1,16 @@
 """Several data sets in one run, with no leak from one's training turns into another's held-out items."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
-from qmtl.data.overlap import utterance_hash
-from qmtl.data.schema import Conversation, SplitName, Task
+from qmtl.data import overlap
+from qmtl.data.schema import MEDIA, Conversation, SplitName, Task, Turn
 from qmtl.datamodule import ConversationData
 from qmtl.errors import UserError
-from qmtl.tasks import Label
 
 
 class Joint(ConversationData):
@@ -41,7 +42,10 @@ class Joint(ConversationData):
             if root and getattr(data, "root", "") is None:
                 vars(data)["root"] = str(Path(root) / name)
         self.terms = " ".join(data.terms for data in self.sets.values())
-        self.has_test = any(data.has_test for data in self.sets.values())
+
+    @cached_property
+    def has_test(self) -> bool:  # type: ignore[override]
+        return any(data.has_test for data in self.sets.values())
 
     @property
     def members(self) -> Mapping[str, ConversationData]:
@@ -66,40 +70,47 @@ class Joint(ConversationData):
     def read(self, split: SplitName) -> list[Conversation]:
         conversations = []
         for name, data in self.sets.items():
-            own = data.read(split) if split != "test" or data.has_test else []
+            own = data.conversations(split) if split != "test" or data.has_test else []
             own = self._without_overlap(name, own) if split == "train" else own
             tasks = {task.name for task in data.tasks}
-            absent: dict[str, Any] = {
-                modality: None
-                for modality in ("audio", "vision")
-                if modality not in (data.wanted_modalities or [modality])
-            }
-            for turns in own:
-                conversations.append(
-                    [turn._replace(source=name, labels=_only(turn.labels, tasks), **absent) for turn in turns]
-                )
+            conversations += [[_narrowed(turn, name, data, tasks) for turn in turns] for turns in own]
         return conversations
 
     @cached_property
     def _held_out(self) -> dict[str, set[int]]:
-        """The utterances on which each data set is scored. Only their text is looked at."""
+        """The items on which each data set is scored, by their long texts, media and vectors."""
         held = {}
         for name, data in self.sets.items():
-            conversations = data.read("val") + (data.read("test") if data.has_test else [])
-            held[name] = {utterance_hash(turn.text) for turns in conversations for turn in turns if turn.labels} - {0}
+            scored = [
+                [turn for turn in turns if turn.labels]
+                for split in data.split_names[1:]
+                for turns in data.conversations(split)
+            ]
+            held[name] = {value for mark in self._marks(name, scored) for value in mark}
         return held
 
+    def _marks(self, name: str, conversations: list[Conversation]) -> Iterator[list[int]]:
+        ignored = {overlap.PLAIN, *self.sets[name].source().loose}
+        for mark in chain(*overlap.marks(conversations, ["text"] if self.rules == 1 else None)):
+            yield [value for kind, value in mark.items() if kind not in ignored]
+
     def _without_overlap(self, name: str, conversations: list[Conversation]) -> list[Conversation]:
-        for other, held in self._held_out.items():
-            if other != name:
-                kept = [[turn for turn in turns if utterance_hash(turn.text) not in held] for turns in conversations]
-                if removed := sum(map(len, conversations)) - sum(map(len, kept)):
-                    self.notes.append(
-                        f"Overlap: removed {removed:,} of {name}'s training turns, which {other} validates or tests on"
-                    )
-                conversations = [turns for turns in kept if turns]
-        return conversations
+        others = {other: held for other, held in self._held_out.items() if other != name}
+        marks = self._marks(name, conversations)
+        claims = [next((other for other, held in others.items() if held.intersection(mark)), None) for mark in marks]
+        for other, count in Counter(filter(None, claims)).items():
+            self.notes.append(
+                f"Overlap: removed {count:,} of {name}'s training turns, which {other} validates or tests on"
+            )
+        claimed = iter(claims)
+        return list(filter(None, ([turn for turn in turns if next(claimed) is None] for turns in conversations)))
 
 
-def _only(labels: Mapping[str, Label], tasks: set[str]) -> Mapping[str, Label]:
-    return labels if labels.keys() <= tasks else {task: label for task, label in labels.items() if task in tasks}
+def _narrowed(turn: Turn, name: str, data: ConversationData, tasks: set[str]) -> Turn:
+    """The turn with only the labels and inputs that its data set was asked for."""
+    changes: dict[str, Any] = {modality: None for modality in MEDIA if not data.wants(modality)}
+    if not turn.labels.keys() <= tasks:
+        changes["labels"] = {task: label for task, label in turn.labels.items() if task in tasks}
+    if turn.features:
+        changes["features"] = {stream: array for stream, array in turn.features.items() if data.wants(stream)}
+    return turn._replace(source=name, **changes)

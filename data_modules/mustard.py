@@ -1,6 +1,5 @@
 """MUStARD (Castro et al. 2019): sarcasm in sitcom clips, with labels added by Chauhan et al. 2020."""
 
-import pickle
 import re
 from collections.abc import Mapping
 from functools import cached_property
@@ -12,6 +11,7 @@ import numpy as np
 from qmtl.data import sources
 from qmtl.data.holdout import hold_out
 from qmtl.data.overlap import utterance_hash
+from qmtl.data.pickles import read_pickle
 from qmtl.data.schema import Conversation, SplitName, Task, Turn, clean, labels
 from qmtl.data.tables import Row, read_json, read_table
 from qmtl.datamodule import ConversationData
@@ -165,33 +165,11 @@ def _first_emotion(row: Row, column: str) -> str | None:
     return EMOTIONS.get(first.choice(column, EMOTIONS) or "")
 
 
-class _Recorded:
-    """Stands in for everything that a pickle names: it keeps the state that it is given, and runs nothing."""
-
-    def __init__(self, *arguments: Any) -> None:
-        self.arguments = arguments
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-
-class _InertUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> type:
-        if module.split(".")[0] not in ("numpy", "_codecs"):
-            raise pickle.UnpicklingError(f"it names {module}.{name}")
-        return _Recorded
-
-
 def read_test_fold(path: Path, fold: int, items: int) -> set[int]:
     """One fold's test indices, from the official pickle of NumPy arrays, without running anything in it."""
     try:
-        with path.open("rb") as file:
-            *_, dtype, _, raw = _InertUnpickler(file, encoding="latin1").load()[fold][1].state
-        raw = raw.arguments[0] if isinstance(raw, _Recorded) else raw  # Python 3 wraps bytes for protocol 2
-        indices = np.frombuffer(
-            raw.encode("latin1") if isinstance(raw, str) else raw, dtype.state[1] + dtype.arguments[0]
-        )
-    except Exception as error:
+        indices = np.asarray(read_pickle(path)[fold][1], np.int64)
+    except (UserError, LookupError, TypeError, ValueError) as error:
         raise UserError(f"{path} is not MUStARD's file of folds: {error}") from error
     if not len(indices) or indices.min() < 0 or indices.max() >= items:
         raise UserError(f"{path} does not fit the {items} items in sarcasm_data.json")

@@ -3,7 +3,8 @@
 import copy
 import math
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
@@ -15,16 +16,18 @@ import torch
 from qmtl import hardware
 from qmtl.data.batch import EncodedSplit
 from qmtl.data.corpus import Corpus, Source
+from qmtl.data.feature_files import FeatureFiles
 from qmtl.data.sampling import EvaluationBatches, TrainingBatches, epoch_order
 from qmtl.data.schema import SPLITS, Conversation, SplitName, Task, fold
 from qmtl.data.split import Split
+from qmtl.data.vectors import has_gaps, stream_name
 from qmtl.encoders import Encoders
 from qmtl.encoders.encode import StreamEncoder
 from qmtl.encoders.pinning import pinned
 from qmtl.encoders.settings import ENCODED
 from qmtl.errors import UserError
 from qmtl.models.model import ModelSpec
-from qmtl.saving.migrations import FORMAT
+from qmtl.saving import migrations
 
 if TYPE_CHECKING:
     import datasets
@@ -141,6 +144,7 @@ class ConversationData(CorpusData):
         tasks: Which of the data set's tasks to learn. By default, its usual ones.
         twin: A task to learn twice. What is measured between the copies is a noise floor.
         encoders: The encoder of each modality.
+        feature_files: Further modalities, by name: a file of precomputed features under the turns' ids.
     """
 
     name = "data"
@@ -148,7 +152,7 @@ class ConversationData(CorpusData):
     default_tasks: Sequence[str] | None = None
     has_test = True
     folds = 1  # if more, `fold` is a setting, and a study runs them all
-    rules = FORMAT  # the format whose way of reading labels and carving splits is followed
+    rules = migrations.FORMAT  # the format whose way of reading labels and carving splits is followed
 
     def __init__(
         self,
@@ -157,11 +161,12 @@ class ConversationData(CorpusData):
         tasks: list[str] | None = None,
         twin: str | None = None,
         encoders: Encoders | None = None,
+        feature_files: dict[str, str] | None = None,
     ) -> None:
         super().__init__(None, encoders or Encoders(), batch_size, int(os.environ.get("PL_GLOBAL_SEED", 0)))
         if batch_size < 1 or modalities == [] or tasks == []:
             raise UserError("data.batch_size must be at least 1, and data.modalities and data.tasks cannot be empty")
-        self.twin = twin and fold(twin)
+        self.twin, self.feature_files = twin and fold(twin), feature_files or {}
         self.wanted_modalities = modalities and [_modality(name) for name in modalities]
         self.wanted_tasks = tasks and [fold(name) for name in tasks]
 
@@ -186,6 +191,9 @@ class ConversationData(CorpusData):
     @property
     def split_names(self) -> Sequence[SplitName]:
         return SPLITS if self.has_test else ("train", "val")
+
+    def source(self) -> Source:
+        return Source(self.benchmark)
 
     def source_weights(self) -> list[float]:
         return [1.0]
@@ -219,27 +227,49 @@ class ConversationData(CorpusData):
         return tasks
 
     @cached_property
+    def attachments(self) -> FeatureFiles:
+        return FeatureFiles(self.feature_files)
+
+    def conversations(self, split: SplitName) -> list[Conversation]:
+        """A split as it is read, with the features in `feature_files`."""
+        return self.attachments.attach(self.read(split), split)
+
+    def wants(self, modality: str) -> bool:
+        return not self.wanted_modalities or any(
+            modality in (name, stream_name(name)) for name in self.wanted_modalities
+        )
+
+    @cached_property
     def corpus(self) -> Corpus:
         return self.read_corpus(self.split_names)
 
     def read_corpus(self, names: Sequence[SplitName]) -> Corpus:
         """These splits and no others. The first decides the modalities."""
-        splits = {name: Split.of(self.read(name), self.tasks, list(self.members)) for name in names}
+        splits = {name: Split.of(self.conversations(name), self.tasks, list(self.members)) for name in names}
         turns = splits[names[0]].turns
+        self.attachments.check(turns)
         found = [name for name in ENCODED if any(getattr(turn, name) for turn in turns)]
         found += dict.fromkeys(name for turn in turns for name in turn.features)
-        if absent := [name for name in self.wanted_modalities or () if name not in found]:
+        if absent := [name for name in self.wanted_modalities or () if {name, stream_name(name)}.isdisjoint(found)]:
             raise UserError(f"{self.name}'s {names[0]} split has no {absent[0]}: it has {', '.join(found)}")
         sources = {
-            name: Source(member.benchmark, weight, {task.name: task for task in member.tasks if name})
+            name: replace(member.source(), weight=weight, tasks={task.name: task for task in member.tasks if name})
             for (name, member), weight in zip(self.members.items(), self.source_weights(), strict=True)
         }
-        modalities = [name for name in found if name in (self.wanted_modalities or found)]
+        modalities = list(filter(self.wants, found))
         notes = dict.fromkeys(note for data in (*self.members.values(), self) for note in data.notes)
-        return Corpus(self.name, self.terms, self.tasks, modalities, sources, splits, list(notes))
+        return Corpus(
+            self.name,
+            self.terms,
+            self.tasks,
+            modalities,
+            sources,
+            splits,
+            [*notes, *_gaps(splits.values(), modalities)],
+        )
 
     def scored(self, seen: Seen) -> Corpus:
-        return self.corpus.without_seen(seen)
+        return self.corpus.without_seen(seen, migrations.recognise)
 
     def _but(self, **changes: Any) -> Self:
         """A copy with these attributes, which has read nothing yet."""
@@ -248,6 +278,15 @@ class ConversationData(CorpusData):
             delattr(other, name)
         vars(other).update(changes)
         return other
+
+
+def _gaps(splits: Iterable[Split], modalities: Collection[str]) -> list[str]:
+    features = (item for split in splits for turn in split.turns for item in turn.features.items())
+    counts = Counter(name for name, array in features if name in modalities and has_gaps(array))
+    return [
+        f"{count:,} turns have values of {name} that are not finite, and count as missing"
+        for name, count in counts.items()
+    ]
 
 
 def _modality(name: str) -> str:

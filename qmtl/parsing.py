@@ -209,7 +209,9 @@ def _user_error(error: BaseException) -> UserError:
 
 def _make_absolute(section: dict[str, Any]) -> None:
     for key, value in section.items():
-        if isinstance(value, dict) and key not in ("columns", "weights", "kinds", "label_map"):
+        if key == "feature_files" and value:
+            section[key] = {name: str(Path(pattern).expanduser().absolute()) for name, pattern in value.items()}
+        elif isinstance(value, dict) and key not in ("columns", "weights", "kinds", "label_map"):
             _make_absolute(value)
         elif key in _PATHS and isinstance(value, str) and not value.startswith("<"):
             section[key] = str(Path(value).expanduser().resolve())

@@ -116,23 +116,26 @@ def qmnn(network, batch):
     )
 
 
+def steps(batch, name):
+    """Each turn's vectors: one for each word, or one for the turn."""
+    if name not in batch.sequences:
+        return batch.features[name][:, None]
+    return batch.sequences[name][0].split(batch.sequences[name][1].tolist())
+
+
 def qmf(network, batch):
     vectors, rows = unit(network.vectors()).T, []
     mixed = torch.eye(network.dim, dtype=vectors.dtype) / network.dim
-    for turn, words in enumerate(
-        network.channels["text"](batch.sequences["text"][0]).split(batch.sequences["text"][1].tolist())
-    ):
+    for turn, words in enumerate(map(network.channels["text"], steps(batch, "text"))):
 
         def state(word, turn=turn):
-            kets = {
-                name: word if name == "text" else channel(batch.features[name][turn])
-                for name, channel in network.channels
-            }
+            own = {name: channel(steps(batch, name)[turn]) for name, channel in network.channels}
+            kets = {name: found[word % len(found)] for name, found in own.items() if len(found)}
             return reduce(
-                torch.kron, [projector(unit(ket)) if batch.present[name][turn] else mixed for name, ket in kets.items()]
+                torch.kron, [projector(unit(kets[name])) if batch.present[name][turn] else mixed for name in own]
             )
 
-        windows = [state(word) for word in words] or [state(None)]
+        windows = list(map(state, range(max(len(words), 1))))
         for index in range(len(words) - 1):
             first, second = words[index : index + 2].norm(dim=-1).softmax(0)
             windows.append(first * windows[index] + second * windows[index + 1])
@@ -181,12 +184,21 @@ def mean_projector(vectors):
 
 
 def sequences(block, batch):
-    if block.modality == "text":
-        return block.linear(batch.sequences["text"][0]).split(batch.sequences["text"][1].tolist())
-    return [
-        block.linear(features)[None][: int(present)]
-        for features, present in zip(batch.features[block.modality], batch.present[block.modality], strict=True)
-    ]
+    pairs = zip(steps(batch, block.modality), batch.present[block.modality], strict=True)
+    return [block.linear(features)[: len(features) * present] for features, present in pairs]
+
+
+def rntn(network, batch):
+    def phrase(words):
+        if len(words) < 2:
+            return words.tanh().sum(0)
+        left = 2 ** ((len(words) - 1).bit_length() - 1)
+        both = torch.cat([phrase(words[:left]), phrase(words[left:])])
+        return (
+            torch.stack([both @ matrix @ both for matrix in network.tensor.unbind(-1)]) + network.linear(both)
+        ).tanh()
+
+    return network.heads(torch.stack(list(map(phrase, sequences(network.words, batch)))))
 
 
 def dmatt_bigru(network, batch):

@@ -52,6 +52,8 @@ def example_files(tiny, demo_run, tmp_path_factory):
     made_up.meld(work / "data/meld")
     made_up.mustard(work / "data/mustard", clips=9)
     made_up.memotion(work / "data/memotion")
+    (work / "data/mosi").mkdir()
+    made_up.mosi_pickle(work / "data/mosi/aligned_50.pkl")
     table = next(Path(os.environ["QMTL_CACHE"]).rglob("demo.csv"))
     shutil.copytree(table.parent, work, dirs_exist_ok=True)
     shutil.copy(table, work / "chats.csv")

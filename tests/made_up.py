@@ -281,3 +281,40 @@ def planted_table(path, seed, twins):
         "--trainer.max_epochs=10",
         "--report=false",
     ]
+
+
+def mosi_pickle(path, clips=(40, 10, 10), steps=8, widths=(5, 4), least=2):
+    """As MMSA shares it. The label is the sound's first feature. COVAREP's -inf is in each split's first clip."""
+    random, parts = np.random.default_rng(4), {}
+    for split, count in zip(("train", "valid", "test"), clips, strict=True):
+        labels, lengths = random.integers(-9, 10, count) / 3, random.integers(least, steps + 1, count)
+        audio, vision = (random.standard_normal((count, steps, width), np.float32) for width in widths)
+        audio[..., 0] += labels[:, None]
+        for features in (audio, vision):
+            features[np.arange(steps) >= lengths[:, None]] = 0
+        audio[0, 0, 1] = -np.inf
+        parts[split] = {
+            "raw_text": np.array([sentence(random, min(length, 20)).upper() for length in lengths]),
+            "text": np.ones((count, 1, 2), np.float32),
+            "audio": audio,
+            "vision": vision,
+            "id": [f"{split}$_${clip}" for clip in range(count)],
+            "regression_labels": labels.astype(np.float32),
+        }
+    with path.open("wb") as file:
+        pickle.dump(parts, file, protocol=4)
+    return path
+
+
+def stressed_words(folder, count=1200):
+    """Each turn says "love" and "hate", and its label is the one that is loud. Its mean sound is always the same."""
+    random, rows, sounds = np.random.default_rng(5), [["id", "text", "stressed"]], {}
+    for index in range(count):
+        words = random.permutation(["love", "hate", *random.choice(["cat", "dog", "rain", "abc", "cake"], 3)]).tolist()
+        stressed = random.choice(["love", "hate"])
+        sound = np.c_[[word == stressed for word in words], random.normal(size=(5, 2))]
+        sounds[str(index)] = sound
+        rows.append([index, " ".join(words), stressed])
+    np.savez(folder / "sound.npz", **sounds)
+    table = write_table(folder / "words.csv", rows)
+    return [f"--data.train={table}", "--data.tasks=[stressed]", f"--data.feature_files={{sound: {folder}/sound.npz}}"]

@@ -39,7 +39,10 @@ def random_split(seed, changed=()):
     words = Stream.of(
         [draw.normal(size=(draw.integers(1, 5) * has, 5)) for draw, has in zip(draws, has_text, strict=True)], 5
     )
-    return EncodedSplit(split, streams, {"text": words})
+    sounds = Stream.of(
+        [draw.normal(size=(max(count, 1), 4)) for draw, count in zip(draws, words.counts, strict=True)], 4
+    )
+    return EncodedSplit(split, streams, {"text": words, "audio": sounds})
 
 
 def batch_of(split, conversations=(0, 1, 2), dtype=torch.float64):
@@ -70,6 +73,7 @@ def perturbed(settings, seed=0, dtype=torch.float64):
         (models.EFNN(dim=2, measurements=4), dense.efnn),
         (models.CFN(dim=4), dense.cfn),
         (models.DMAttBiGRU(dim=4, hidden=3), dense.dmatt_bigru),
+        (models.RNTN(dim=3), dense.rntn),
         (models.QIN(dim=6, hidden=3), dense.qin),
         (models.QMN(dim=6, hidden=3), dense.qmn),
         (models.QMSA(dim=3), dense.qmsa),

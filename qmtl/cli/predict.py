@@ -3,12 +3,14 @@
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from qmtl import console, load
 from qmtl.cli import importing
 from qmtl.errors import UserError
+from qmtl.names import fold
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
@@ -21,6 +23,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         "--text", action="append", help="a text to label, in place of a file; repeat it for a conversation"
     )
     parser.add_argument("--columns", type=_mapping, help="the table's own column names, as in '{text: Utterance}'")
+    parser.add_argument("--encoding", help="of a text file, such as cp1250; by default it is detected")
     parser.add_argument(
         "--explain", action="store_true", help="add each turn's relative entropies, order effects and more"
     )
@@ -53,14 +56,16 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
 
 def check_predict(arguments: list[str]) -> None:
     """Find a mistake, and download the model, without predicting."""
-    from qmtl.data.rows import Columns
-    from qmtl.data.tables import read_table
+    from qmtl.data.columns import Columns
+    from qmtl.data.dialogues import Table
     from qmtl.saving.format import SavedModel
 
     options = _parse(arguments)
-    SavedModel.read(options.model).with_encoders(options.encoders).locate_encoders()
+    saved = SavedModel.read(options.model).with_encoders(options.encoders)
+    saved.locate_encoders()
     if options.file is not None:
-        next(read_table(Path(options.file), Columns(options.columns).required), None)
+        columns = Columns.for_model(options.columns, saved.spec.widths, list(map(fold, options.given)))
+        Table(options.file, columns, options.encoding, widths=saved.spec.widths)
 
 
 def predict_command(arguments: list[str]) -> None:
@@ -73,15 +78,17 @@ def predict_command(arguments: list[str]) -> None:
         rows[-1] |= given
         predictions = iter((predictor.explain if options.explain else predictor.predict)(rows, given=given))
     else:
-        predictions = predictor.stream(options.file, options.columns, given=options.given, explain=options.explain)
+        predictions = predictor.stream(
+            options.file, options.columns, given=options.given, explain=options.explain, encoding=options.encoding
+        )
     with console.progress("Predicting", None, "row", shown=options.file is not None) as bar:
         for prediction in predictions:
             print(json.dumps(prediction))
             bar.update()
 
 
-def _mapping(text: str) -> dict[str, str]:
+def _mapping(text: str) -> dict[str, Any]:
     try:
-        return {str(role): str(name) for role, name in yaml.safe_load(text).items()}
+        return {str(role): name for role, name in yaml.safe_load(text).items()}
     except (yaml.YAMLError, AttributeError) as error:
         raise argparse.ArgumentTypeError("write it as '{text: Utterance, speaker: Name}'") from error

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qmtl.data.split import Split, unlabelled
-from qmtl.data.streams import RawStream, Stream
+from qmtl.data.streams import AlignedStream, RawStream, Stream
 
 _RESIDENT_BYTES = 256 * 2**20
 
@@ -55,7 +55,7 @@ class Batch:
     def only(self, modalities: Container[str]) -> "Batch":
         """The batch with every other modality absent."""
         present = {name: mask for name, mask in self.present.items() if name in modalities}
-        sequences = {name: pair for name, pair in self.sequences.items() if name in modalities}
+        sequences = {name: pair for name, pair in self.sequences.items() if name in modalities and "text" in modalities}
         return replace(self, present=present, sequences=sequences)
 
     def neighbours(self, lags: Tensor) -> tuple[Tensor, Tensor]:
@@ -72,7 +72,7 @@ class EncodedSplit:
 
     split: Split
     streams: Mapping[str, Stream]
-    sequences: Mapping[str, Stream] = field(default_factory=dict)
+    sequences: Mapping[str, Stream | AlignedStream] = field(default_factory=dict)
     inputs: Mapping[str, RawStream] = field(default_factory=dict)
     skipped: Mapping[tuple[str, str], str] = field(default_factory=dict)  # (stream, file) -> why
     device: torch.device | None = None  # where features are held, if they are small enough

@@ -2,8 +2,9 @@
 
 import json
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,14 +12,14 @@ import xxhash
 
 from qmtl.data import overlap
 from qmtl.data.hashing import file_hashes, text_hashes
-from qmtl.data.schema import SplitName, Task
+from qmtl.data.schema import MEDIA, Conversation, SplitName, Task
 from qmtl.data.split import Split
 from qmtl.errors import UserError
 
 if TYPE_CHECKING:
     import datasets
 
-MEDIA = ("audio", "vision")
+Recognise = Callable[[Sequence[Conversation], np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Source:
     benchmark: str  # names its division into training and test data
     weight: float = 1.0  # how many times an epoch passes over it
     tasks: Mapping[str, Task] = field(default_factory=dict)  # its own classes, in a joint run
+    fixed: Collection[SplitName] = ("val", "test")  # the splits that the benchmark's name settles
+    loose: Collection[str] = ()  # inputs that so many items share that they identify none
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,16 +70,14 @@ class Corpus:
 
     # Filters.
 
-    def without_seen(self, seen: Collection[tuple[str, np.ndarray]]) -> "Corpus":
+    def without_seen(self, seen: Collection[tuple[str, np.ndarray]], recognise: Recognise = overlap.seen) -> "Corpus":
         """Held-out labels are removed where a model trained on the item. `seen` is fingerprints by benchmark."""
         splits = dict(self.splits)
-        for number, source in enumerate(self.sources.values()):
-            if known := [hashes for benchmark, hashes in seen if benchmark != source.benchmark]:
-                for name in splits.keys() - {"train"}:
-                    split = splits[name]
-                    splits[name] = split.without(
-                        overlap.seen(split.turns, np.concatenate(known)) & (split.source == number)
-                    )
+        for name, (number, source) in product(splits.keys() - {"train"}, enumerate(self.sources.values())):
+            split, exempt = splits[name], source.benchmark if name in source.fixed else None
+            if known := [hashes for benchmark, hashes in seen if benchmark != exempt]:
+                rows = np.any([recognise(split.conversations(), hashes) for hashes in known], axis=0)
+                splits[name] = split.without(rows & (split.source == number))
         return replace(self, splits=splits)
 
     def for_model(self, tasks: Sequence[Task], modalities: Collection[str]) -> "Corpus":
@@ -116,8 +117,21 @@ class Corpus:
 
     def fingerprints(self) -> dict[str, np.ndarray]:
         return {
-            source.benchmark: overlap.fingerprints(turn for turn in self["train"].turns if turn.source == name)
+            source.benchmark: overlap.fingerprints(
+                [turns for turns in self["train"].conversations() if turns[0].source == name],
+                set(self.modalities).difference(source.loose),
+            )
             for name, source in self.sources.items()
+        }
+
+    def sides(self) -> dict[str, Any]:
+        """The ids of each split's conversations, turn by turn. In a joint run each follows its data set's name."""
+        return {
+            name: [
+                [f"{turn.source}/{turn.id}" if turn.source else turn.id for turn in turns]
+                for turns in split.conversations()
+            ]
+            for name, split in self.splits.items()
         }
 
     def digest(self, names: Iterable[SplitName] | None = None) -> str:

@@ -11,15 +11,16 @@ import numpy as np
 from qmtl.names import fold
 from qmtl.tasks import Label, Task
 
-__all__ = ["MAX_TURNS", "SPLITS", "Conversation", "SplitName", "Task", "Turn", "clean", "fold", "labels"]
+__all__ = ["MAX_TURNS", "MEDIA", "SPLITS", "Conversation", "SplitName", "Task", "Turn", "clean", "fold", "labels"]
 
 SplitName = Literal["train", "val", "test"]
 SPLITS: tuple[SplitName, ...] = ("train", "val", "test")
+MEDIA = ("audio", "vision")  # the inputs that are files
 MAX_TURNS = 20_000  # in one conversation, which has to fit in one batch
 
 
 class Turn(NamedTuple):
-    """One utterance or meme. `audio` and `vision` are file paths, `features` are precomputed vectors by name."""
+    """One utterance or meme. `audio` and `vision` are file paths, `features` are vectors or sequences by name."""
 
     id: str
     text: str = ""

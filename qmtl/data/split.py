@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain
+from itertools import chain, pairwise
 
 import numpy as np
 import xxhash
@@ -74,6 +74,9 @@ class Split:
             keys.append((so_far + repeats[so_far]) % 2**64)
             repeats[so_far] += 1
         return np.array(keys, np.uint64)
+
+    def conversations(self) -> list[Conversation]:
+        return [list(self.turns[start:stop]) for start, stop in pairwise(self.offsets.tolist())]
 
     def known_targets(self, task: Task) -> np.ndarray:
         return self.targets[task.name][task.known(self.targets[task.name])]

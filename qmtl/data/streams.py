@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from qmtl.data.vectors import by_word
+
 
 @dataclass(frozen=True, eq=False)
 class Stream:
@@ -19,8 +21,8 @@ class Stream:
     @classmethod
     def of(cls, items: Sequence[np.ndarray | None], width: int) -> "Stream":
         arrays = [np.empty((0, width), np.float32) if item is None else item.reshape(-1, width) for item in items]
-        stops = np.cumsum([0, *map(len, arrays)])
-        return cls([np.concatenate(arrays)], np.stack([0 * stops[1:], stops[:-1], stops[1:]], axis=1), width)
+        spans = [(block, 0, len(array)) for block, array in enumerate(arrays)]
+        return cls(arrays, np.array(spans, np.int64).reshape(-1, 3), width)
 
     @cached_property
     def counts(self) -> np.ndarray:
@@ -44,6 +46,19 @@ class Stream:
         if some.any():
             values[some] = np.add.reduceat(flat, (counts.cumsum() - counts)[some]) / counts[some, None]
         return values
+
+
+@dataclass(frozen=True, eq=False)
+class AlignedStream:
+    """Features with a vector for each of a turn's tokens: its word's. A turn without tokens has one."""
+
+    features: Sequence[np.ndarray]  # each turn's vector or sequence
+    words: Sequence[tuple[np.ndarray, int]]  # for each turn: each token's word or -1, and the number of words
+    present: np.ndarray
+
+    def gather(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        pieces = [by_word(self.features[row], *self.words[row]) for row in rows.tolist()]
+        return np.concatenate(pieces), np.fromiter(map(len, pieces), np.int64)
 
 
 @dataclass(frozen=True, eq=False)

@@ -57,7 +57,7 @@ class Row(NamedTuple):
             raise self.error(f"{column} is {digits[:40]!r}, not a whole number")
         return int(digits)
 
-    def choice(self, column: str, options: Collection[str]) -> str | None:
+    def choice(self, column: Column, options: Collection[str]) -> str | None:
         """The option that the cell spells, or None if it is empty."""
         value = fold(self.text(column)).removesuffix(".0")
         if value and value not in options:

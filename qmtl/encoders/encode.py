@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 import torch
@@ -10,8 +11,10 @@ import torch
 from qmtl import console
 from qmtl.data.batch import EncodedSplit
 from qmtl.data.split import Split
-from qmtl.data.streams import RawStream, Stream
+from qmtl.data.streams import AlignedStream, RawStream, Stream
+from qmtl.data.vectors import pooled
 from qmtl.encoders import frozen, hub
+from qmtl.encoders.alignment import token_words
 from qmtl.encoders.settings import ENCODED, Encoders
 from qmtl.encoders.tokens import TurnTokenizer
 from qmtl.errors import UserError
@@ -35,7 +38,7 @@ class StreamEncoder:
         """Several splits at once, so that each encoder is loaded once."""
         found = {name: self._cached(name, [_items(split, name) for split in splits]) for name in self.extractors}
         widths = {
-            name: vector.size for split in splits for turn in split.turns for name, vector in turn.features.items()
+            name: vector.shape[-1] for split in splits for turn in split.turns for name, vector in turn.features.items()
         }
         return [
             self._assemble(split, {name: parts[index] for name, parts in found.items()}, widths, self.device)
@@ -74,14 +77,27 @@ class StreamEncoder:
         self, split: Split, found: Mapping[str, Extracted], widths: Mapping[str, int], device: torch.device | None
     ) -> EncodedSplit:
         streams = {name: stream for name, (stream, _) in found.items()}
-        sequences = {"text": streams.pop("words")} if "words" in streams else {}
-        streams |= {name: _given(split, name, widths.get(name, 1)) for name in self.modalities if name not in ENCODED}
+        given = {name: _given(split, name, widths.get(name, 1)) for name in self.modalities if name not in ENCODED}
+        sequences = {"text": streams.pop("words"), **self._aligned(split, given)} if "words" in streams else {}
+        streams |= given
         inputs = {}
         if self.tuned:
             tokens, spoken = self.tokenizer(split.turns), np.array([bool(turn.text) for turn in split.turns])
             inputs["text"] = RawStream(tokens, spoken, np.fromiter(map(len, tokens), np.int64))
         skipped = {(name, item): why for name, (_, failures) in found.items() for item, why in failures.items()}
         return EncodedSplit(split, streams, sequences, inputs, skipped, device)
+
+    def _aligned(self, split: Split, given: Mapping[str, Stream]) -> dict[str, Stream | AlignedStream]:
+        """The features that come as sequences, word by word."""
+        names = {name for turn in split.turns for name, array in turn.features.items() if array.ndim > 1}
+        if not (streams := {name: stream for name, stream in given.items() if name in names}):
+            return {}
+        words = token_words(cast(frozen.WordExtractor, self.extractors["words"]), _items(split, "words"))
+        blanks = {name: np.full(stream.width, np.nan, np.float32) for name, stream in streams.items()}
+        return {
+            name: AlignedStream([turn.features.get(name, blanks[name]) for turn in split.turns], words, stream.present)
+            for name, stream in streams.items()
+        }
 
 
 def _attribute(stream: str) -> str:
@@ -102,9 +118,9 @@ def _extract(extractor: Callable[[list[str]], list[frozen.Features]], items: lis
 
 def _given(split: Split, name: str, width: int) -> Stream:
     vectors = [turn.features.get(name) for turn in split.turns]
-    if any(vector is not None and vector.size != width for vector in vectors):
+    if any(vector is not None and vector.shape[-1] != width for vector in vectors):
         raise UserError(f"the column {name} must have {width} numbers in every row")
-    return Stream.of(vectors, width)
+    return Stream.of([None if vector is None else pooled(vector) for vector in vectors], width)
 
 
 def _size(extractor: frozen.Extractor, missing: Mapping[int, str]) -> str:

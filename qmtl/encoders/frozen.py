@@ -79,10 +79,13 @@ class TextExtractor(Extractor[TextEncoder]):
     def lot(self, item: str, key: int) -> int:
         return min(len(item) // 24, 7) * 2 + key % 2  # like lengths together, for full batches
 
+    def tokenize(self, items: Sequence[str], **options: Any) -> Any:
+        limit = min(self.settings.max_tokens, self.tokenizer.model_max_length)
+        return self.tokenizer([text[: 32 * limit] for text in items], truncation=True, max_length=limit, **options)
+
     @torch.inference_mode()
     def __call__(self, items: Sequence[str]) -> list[Features]:
-        limit = min(self.settings.max_tokens, self.tokenizer.model_max_length)
-        tokens = self.tokenizer([text[: 32 * limit] for text in items], truncation=True, max_length=limit).input_ids
+        tokens = self.tokenize(items).input_ids
         by_length = defaultdict(list)
         for index, ids in enumerate(tokens):
             by_length[len(ids)].append(index)

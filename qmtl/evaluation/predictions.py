@@ -21,6 +21,8 @@ from qmtl.tasks.joint import ByTask
 if TYPE_CHECKING:
     import datasets
 
+ABSENT = "absent:"
+FEW = 30  # conversations
 _COLUMNS = ("ids", "keys", "conversations", "sources", "joint_surprise")
 _BY_TASK = {"targets": "labels", "values": "logits", "decisions": "predicted"}  # and their names in the file
 
@@ -40,6 +42,11 @@ class Scored:
 
     def scores(self) -> dict[str, float]:
         return self.task.evaluate(self.targets, self.values, self.decisions)
+
+    def absent_classes(self) -> list[str]:
+        """Those that no item has, and that the scores therefore do not test."""
+        marked = np.count_nonzero(self.task.signals(self.targets), axis=0)
+        return [name for name, found in zip(self.task.classes, marked, strict=False) if not found]
 
     def merit(self, score: float) -> float:
         """The headline score such that higher is better."""
@@ -101,6 +108,15 @@ class Predictions:
             f"{task.name}/left_out": self.left_out[task.name] for task in self.tasks if task.name in self.left_out
         }
         return {f"{self.split}/{key}": value for key, value in values.items()}
+
+    def caveats(self) -> dict[str, float]:
+        """What a reader of the scores must know, under keys of metrics.json: few conversations, and absent classes."""
+        found: dict[str, float] = {}
+        for part in self.headline_parts:
+            found |= {f"{self.split}/{part.name}/{ABSENT}{name}": 1.0 for name in part.absent_classes()}
+            if (count := len(np.unique(part.conversations))) < FEW:
+                found[f"{self.split}/{part.name}/conversations"] = count
+        return found
 
     def table(self) -> "datasets.Dataset":
         """A row for each labelled turn. A task's column is what `predict` says of it, and its `gold` label."""

@@ -8,10 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-from qmtl.evaluation.predictions import Predictions
+from qmtl.evaluation.predictions import FEW, Predictions
 
 RESAMPLES = 1000
-_FEW = 30  # conversations
 
 
 class Interval(NamedTuple):
@@ -54,7 +53,7 @@ class Samples:
 
 def few_conversations(count: int) -> str:
     """A sentence of warning, if one is due."""
-    return f" Only {count} conversations are scored, so read the intervals as rough." if count < _FEW else ""
+    return f" Only {count} conversations are scored, so read the intervals as rough." if count < FEW else ""
 
 
 def resample(runs: Sequence[Sequence[Predictions]]) -> dict[str, Samples]:

@@ -1,7 +1,6 @@
 """Prediction, as a stream, without Lightning."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -10,10 +9,12 @@ import torch
 
 from qmtl import console, hardware
 from qmtl.data.batch import EncodedSplit
-from qmtl.data.rows import Columns
-from qmtl.data.schema import Conversation, Turn, fold
+from qmtl.data.columns import Columns, Mapped
+from qmtl.data.dialogues import CONTEXT, Dialogue, Table
+from qmtl.data.records import held_records
+from qmtl.data.schema import fold
 from qmtl.data.split import Split
-from qmtl.data.tables import Row, read_table, record_row
+from qmtl.data.tables import Row
 from qmtl.encoders.encode import StreamEncoder
 from qmtl.encoders.settings import ENCODED
 from qmtl.errors import UserError
@@ -22,7 +23,7 @@ from qmtl.tasks.classification import Classification
 from qmtl.tasks.columns import LabelColumn
 
 Rows = Iterable[Mapping[str, Any] | str]
-Renamed = Mapping[str, str] | None
+Renamed = Mapped | None
 Modalities = Collection[str] | None
 Prediction = dict[str, Any]
 _TURNS_AT_ONCE = 1024
@@ -69,13 +70,13 @@ class Predictor:
         modalities: Modalities = None,
         given: Collection[str] = (),
         explain: bool = False,
+        encoding: str | None = None,
     ) -> Iterator[Prediction]:
         """Predictions for a table of any length, in order, a few conversations at a time."""
-        path, layout, request = Path(path), self._columns(columns), self._request(modalities, given, explain)
+        path, request = Path(path), self._request(modalities, given, explain)
         if path.exists() and not path.is_file() and not path.is_dir():
             raise UserError(f"{path} is a pipe, and a table is read twice: save it to a file")
-        read = partial(read_table, path, {*layout.required, *(task.name for task in request.given)}, layout.content)
-        return self._stream(read, layout, path.absolute().parent, request)
+        return self._stream(Table(path, self._columns(columns, request), encoding, widths=self.spec.widths), request)
 
     def _request(self, modalities: Modalities, given: Collection[str], explain: bool) -> _Request:
         if unknown := set(modalities or ()) - set(self.spec.widths):
@@ -89,66 +90,44 @@ class Predictor:
         return _Request(modalities or self.spec.widths, [cast(Classification, linked[name]) for name in names], explain)
 
     def _all(self, rows: Rows, columns: Renamed, request: _Request) -> list[Prediction]:
-        if hasattr(rows, "iterrows"):  # a DataFrame iterates over its column names
-            rows = rows.to_dict("records")  # type: ignore[attr-defined]
-        layout, table = self._columns(columns), []
-        for number, given in enumerate([rows] if isinstance(rows, str | Mapping) else rows, 1):
-            table.append(
-                record_row("input", number, {layout.names["text"]: given} if isinstance(given, str) else given)
-            )
-            if layout.content.isdisjoint(table[-1].cells):
-                raise table[-1].error(f"it has none of {', '.join(sorted(layout.content))}")
-        if absent := [task.name for task in request.given if all(task.name not in row.cells for row in table)]:
-            raise UserError(f"{absent[0]} is given, but no row has it")
-        return list(self._stream(lambda: table, layout, Path.cwd(), request))
+        layout, listed = self._columns(columns, request), [rows] if isinstance(rows, str | Mapping) else rows
+        (text,) = layout.given.get("text") or ["text"]
+        records = [{text: record} if isinstance(record, str) else record for _, record in held_records(listed)]
+        if not records:
+            return []
+        table = Table(records, layout, widths=self.spec.widths)
+        if bare := next((row for row in table.rows() if layout.content.isdisjoint(row.cells)), None):
+            raise bare.error(f"it has none of {', '.join(map(str, table.inputs))}")
+        return list(self._stream(table, request))
 
-    def _columns(self, renamed: Renamed) -> Columns:
-        layout = Columns(renamed, [name for name in self.spec.widths if name not in ENCODED])
-        read = {"text": ["text"], "audio": ["audio", "video"], "vision": ["image", "video"]}
-        roles = [role for name in self.spec.widths for role in read.get(name, [])]
-        layout.content = {*(layout.names[role] for role in roles), *layout.features}
-        return layout
+    def _columns(self, renamed: Renamed, request: _Request) -> Columns:
+        return Columns.for_model(renamed, self.spec.widths, [task.name for task in request.given])
 
-    def _stream(
-        self, read: Callable[[], Iterable[Row]], layout: Columns, folder: Path, request: _Request
-    ) -> Iterator[Prediction]:
-        def turn_of(row: Row, index: int) -> Turn:
-            turn = layout.turn(row, index, folder)
-            return turn._replace(labels=_given_labels(row, request.given)) if request.given else turn
+    def _stream(self, table: Table, request: _Request) -> Iterator[Prediction]:
+        def batches() -> Iterator[list[Dialogue]]:
+            for batch in table.batches(_TURNS_AT_ONCE):
+                yield [_with_given(dialogue, table.name, request.given) for dialogue in batch]
 
-        # A first pass finds bad rows before anything is printed, and where each conversation ends: they may interleave.
-        last_rows, found = {}, set[str]()
-        for index, row in enumerate(read()):
-            turn = turn_of(row, index)
-            found.update(name for name in ENCODED if getattr(turn, name))
-            last_rows[layout.conversation(row)] = index
+        # A first pass finds bad rows before anything is printed.
+        turns = (turn for batch in batches() for dialogue in batch for turn in dialogue.turns)
+        found = {name for turn in turns for name in ENCODED if getattr(turn, name)}
+        for note in table.notes():
+            console.say_once(note)
         if unread := sorted(found - self.spec.widths.keys()):
             console.say(
                 f"The model reads only {', '.join(self.spec.widths)}: the rows' {' and '.join(unread)} is not used"
             )
-        last_rows.pop("", None)
-        held: dict[str | int, tuple[list[int], Conversation]] = {}
-        start = count = reach = 0
-        for index, row in enumerate(read()):
-            name = layout.conversation(row)
-            places, turns = held.setdefault(name or index, ([], []))
-            places.append(index - start)
-            turns.append(turn_of(row, index))
-            count, reach = count + 1, max(reach, last_rows.get(name, index))
-            if count >= _TURNS_AT_ONCE and reach == index:
-                yield from self._in_order(held.values(), request)
-                held, start, count = {}, index + 1, 0
-        if held:
-            yield from self._in_order(held.values(), request)
+        for batch in batches():
+            yield from self._in_order(batch, request)
 
     @torch.inference_mode()
-    def _in_order(self, held: Iterable[tuple[list[int], Conversation]], request: _Request) -> list[Prediction]:
-        places, conversations = zip(*held, strict=True)
-        encoded = self.encoder.directly(Split.of(conversations, request.given), self.spec.widths)
+    def _in_order(self, dialogues: Sequence[Dialogue], request: _Request) -> list[Prediction]:
+        split = Split.of([dialogue.turns for dialogue in dialogues], request.given)
+        encoded, places = self.encoder.directly(split, self.spec.widths), np.concatenate([d.places for d in dialogues])
         for (modality, path), why in encoded.skipped.items():
             console.say(f"Predicting without the {modality} of {path}: {why}")
         answers = [answer for chunk in encoded.chunks() for answer in self._answers(encoded, chunk, request)]
-        return [answers[row] for row in np.argsort(np.concatenate(places))]
+        return [answers[row] for row in places.argsort() if places[row] != CONTEXT]
 
     def _answers(self, encoded: EncodedSplit, chunk: np.ndarray, request: _Request) -> list[Prediction]:
         split, rows, tasks = encoded.split, encoded.split.rows(chunk), self.spec.tasks
@@ -164,6 +143,14 @@ class Predictor:
             for index, prediction in enumerate(found):
                 prediction["explanation"] = {name: column[index] for name, column in values.items()}
         return found
+
+
+def _with_given(dialogue: Dialogue, file: str, tasks: Sequence[Classification]) -> Dialogue:
+    if not tasks:
+        return dialogue
+    pairs = zip(dialogue.turns, dialogue.rows, strict=True)
+    turns = [turn._replace(labels=_given_labels(Row(file, number, turn.labels), tasks)) for turn, number in pairs]
+    return dialogue._replace(turns=turns)
 
 
 def _given_labels(row: Row, tasks: Sequence[Classification]) -> dict[str, str]:

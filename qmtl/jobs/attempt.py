@@ -1,5 +1,6 @@
 """Running a job, from wherever its folder stands to a finished run."""
 
+import json
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -103,6 +104,7 @@ class _Attempt:
                 if split in self.data.corpus.splits:
                     evaluate(final, datamodule=self.data, verbose=False)
                     metrics |= final.scores | ({"best_epoch": self.job.best.epoch + 1} if split == "val" else {})
+                    metrics |= final.predictions.caveats()
                     predictions.append(final.predictions)
             if self.trainer.is_global_zero:
                 if not self.job.tested:
@@ -136,6 +138,7 @@ class _Attempt:
     def _finish(self, final: Evaluator, predictions: list[Predictions], metrics: dict[str, float]) -> None:
         job, last, modalities = self.job, predictions[-1], self.data.corpus.modalities
         self.history.write()
+        files.write(job.out / "splits.json", json.dumps(self.data.corpus.sides()))
         for found in predictions:
             found.save(job.out)
         if job.asked["report"]:

@@ -16,6 +16,7 @@ from qmtl.datamodule import CorpusData
 from qmtl.encoders import Encoders
 from qmtl.encoders.settings import ENCODED
 from qmtl.errors import UserError
+from qmtl.saving import migrations
 from qmtl.saving.format import SavedModel
 from qmtl.training import launch
 from qmtl.training.folder import LIMITS, RunFolder, flatten
@@ -71,7 +72,10 @@ class Job:
     def corpus(self) -> Corpus:
         reader = self.reader.as_of(self.asked["data_rules"])
         if self.tested:
-            corpus = reader.expecting(self.tested.spec).read_corpus(["test"])
+            reader = reader.expecting(self.tested.spec)
+            if migrations.carved_its_table(self.tested.seen, lambda: reader.as_of(1).benchmark):
+                reader = reader.as_of(1)
+            corpus = reader.read_corpus(["test"])
             corpus = corpus.for_model(self.tested.spec.tasks, self.tested.spec.widths)
         else:
             names: list[SplitName] = (
@@ -81,7 +85,8 @@ class Job:
                 self._corpora[key] = reader.read_corpus(names)
             corpus = self._corpora[key]
         if not self.asked["keep_seen"]:
-            corpus = corpus.without_seen([pair for model in self.models.values() for pair in model.seen.items()])
+            seen = [pair for model in self.models.values() for pair in model.seen.items()]
+            corpus = corpus.without_seen(seen, migrations.recognise)
         steps = int(self.trainer_options["fast_dev_run"])
         return corpus.sample(_SAMPLE_STEPS * steps * reader.batch_size) if steps else corpus
 

@@ -23,6 +23,7 @@ from qmtl.models.words import WordNetwork, word_features
 class QMF(WordNetwork):
     """Quantum-inspired multimodal fusion (Li et al. 2021): a word is |text> (x) |audio> (x) |vision>.
 
+    Features that are a sequence give each word its own. Otherwise the turn's stand for all its words.
     A modality that a turn lacks is traced out of the measurement, so any subset of them gives a prediction.
 
     Args:
@@ -63,10 +64,13 @@ class QMF(WordNetwork):
         turn = torch.arange(len(batch), device=counts.device).repeat_interleave(counts.clamp(min=1))
         text = self.channels["text"](self.drop(words))
         text = text.new_zeros(len(turn), self.dim).index_copy(0, (counts[turn] > 0).nonzero()[:, 0], text)
-        amplitudes = [
-            text if name == "text" else channel(self.drop(batch.features[name])).index_select(0, turn)
-            for name, channel in self.channels
-        ]
+
+        def own(name: str, channel: ComplexEmbedding) -> Tensor:
+            if name in batch.sequences:
+                return channel(self.drop(batch.sequences[name][0]))
+            return channel(self.drop(batch.features[name])).index_select(0, turn)
+
+        amplitudes = [text if name == "text" else own(name, channel) for name, channel in self.channels]
         present = torch.stack([batch.present[name][turn] for name, _ in self.channels], dim=1)
         salience = (quantum.intensity(text).sum(-1) + quantum.FLOOR).sqrt()
         return quantum.normalise(torch.stack(amplitudes, dim=1)), present, salience, turn

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from qmtl import quantum
 from qmtl.data.batch import Batch, EncodedSplit
 from qmtl.data.schema import Task
-from qmtl.data.streams import Stream
+from qmtl.data.streams import AlignedStream, Stream
 from qmtl.encoders import Encoders
 from qmtl.encoders.tuned import TunedText
 from qmtl.errors import UserError
@@ -57,7 +57,7 @@ class ModelSpec:
 
 
 class Scaling(nn.Module):
-    """Standardises each feature: encoders have a few dimensions far larger than the rest."""
+    """Standardises each feature: encoders have a few dimensions far larger than the rest. NaN becomes the mean."""
 
     mean: Tensor
     scale: Tensor
@@ -67,14 +67,16 @@ class Scaling(nn.Module):
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("scale", torch.ones(width))
 
-    def fit(self, stream: Stream, sample: int) -> None:
+    def fit(self, stream: Stream | AlignedStream, sample: int) -> None:
         rows = np.flatnonzero(stream.present)
         values = torch.from_numpy(stream.gather(rows[:: len(rows) // sample + 1])[0])
-        spread, self.mean = torch.std_mean(values, dim=0, correction=0)
+        known = ~values.isnan()
+        spread, self.mean = torch.std_mean(values.where(known, values.nanmean(0).nan_to_num()), dim=0, correction=0)
+        spread *= (len(values) / known.sum(0).clamp(min=1)).sqrt()
         self.scale = torch.where(spread > 1e-6 * self.mean.abs().clamp(min=1e-6), 1 / spread, 1)
 
     def forward(self, features: Tensor) -> Tensor:
-        return (features - self.mean).mul_(self.scale)
+        return (features - self.mean).mul_(self.scale).nan_to_num_()
 
 
 class Lift(nn.Module):
@@ -117,10 +119,10 @@ class Model(nn.Module):
     def fit_statistics(self, train: EncodedSplit) -> None:
         """Set what starts from the training data, and not from a random draw."""
         for name, scaling in self.scalings:
-            if name in train.streams:
-                scaling.fit(train.streams[name], _SCALING_SAMPLE)
+            if name != "text" and (steps := train.sequences.get("text" if name == "words" else name)):
+                scaling.fit(steps, _SCALING_SAMPLE // 16)
             else:
-                scaling.fit(train.sequences["text"], _SCALING_SAMPLE // 16)
+                scaling.fit(train.streams[name], _SCALING_SAMPLE)
         for _, lift in self.lifts:
             lift.table.copy_(torch.from_numpy(smoothed_lifts(pair_counts(*lift.pair, train.split.targets))))
 

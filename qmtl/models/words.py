@@ -27,7 +27,7 @@ def word_features(batch: Batch, width: int) -> tuple[Tensor, Tensor]:
 class Sequences(nn.Module):
     """A modality as short vectors (turns, length, dim), zero where the mask (turns, length) is false.
 
-    Text has a vector for each word, and any other modality one for the turn. Only these short vectors are padded.
+    Text, and features that are aligned with it, have a vector for each word. Any other modality has one for the turn.
     """
 
     def __init__(self, modality: str, widths: Mapping[str, int], dim: int, dropout: float) -> None:
@@ -38,9 +38,9 @@ class Sequences(nn.Module):
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         present = batch.present[self.modality][:, None]
-        if self.modality != "text":
+        if self.modality not in ("text", *batch.sequences):
             return (self.linear(self.drop(batch.features[self.modality])) * present)[:, None], present
-        words, counts = word_features(batch, self.linear.in_features)
+        words, counts = batch.sequences.get(self.modality) or word_features(batch, self.linear.in_features)
         mask = torch.arange(max(int(counts.max()), 1), device=counts.device) < counts[:, None]
         vectors = self.linear(self.drop(words))
         padded = vectors.new_zeros(*mask.shape, vectors.shape[-1]).masked_scatter(mask[..., None], vectors)

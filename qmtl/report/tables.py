@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from qmtl import console, files
+from qmtl.evaluation.predictions import ABSENT
 from qmtl.tasks.scores import SCORES
 
 _LATEX = str.maketrans(
@@ -23,11 +24,19 @@ def score_rows(metrics: Mapping[str, float]) -> Table:
     rows = []
     for part in parts:
         scores = [SCORES[name].show(metrics[key]) if (key := f"{part}/{name}") in metrics else "" for name in names]
-        remarks = (
-            f" ({metrics[key]:.0f} {text})" for name, text in _REMARKS.items() if (key := f"{part}/{name}") in metrics
-        )
-        rows.append([*part.split("/", 1), *scores, f"{metrics[f'{part}/count']:.0f}{''.join(remarks)}"])
+        rows.append([*part.split("/", 1), *scores, _items(metrics, part)])
     return ["split", "task", *(SCORES[name].title for name in names), "items"], rows
+
+
+def _items(metrics: Mapping[str, float], part: str) -> str:
+    """How many items were scored, with all that qualifies the scores."""
+    own = {key.removeprefix(f"{part}/"): value for key, value in metrics.items() if key.startswith(f"{part}/")}
+    remarks = [f"{own[name]:.0f} {text}" for name, text in _REMARKS.items() if name in own]
+    if few := own.get("conversations"):
+        remarks.append("few" if few == own["count"] else f"in only {few:.0f} conversation{'s' * (few > 1)}")
+    if absent := [key.removeprefix(ABSENT) for key in own if key.startswith(ABSENT)]:
+        remarks.append(f"no {', '.join(absent[:5])}" + f" or {len(absent) - 5} more classes" * (len(absent) > 5))
+    return f"{own['count']:.0f}" + "".join(f" ({remark})" for remark in remarks)
 
 
 def plain_text(table: Table) -> str:

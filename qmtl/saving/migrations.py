@@ -4,16 +4,21 @@ Format 1 had only classification, independent heads and one temperature for each
 under its rules, so that it ends as it would have.
 """
 
+import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
+from qmtl.data import overlap
 from qmtl.data.corpus import Corpus
-from qmtl.data.schema import SplitName
+from qmtl.data.holdout import hold_out
+from qmtl.data.schema import Conversation, SplitName, Turn
 from qmtl.errors import UserError
 from qmtl.names import fold, meaning, number
 from qmtl.tasks import Label, Rule, Task
@@ -22,6 +27,7 @@ from qmtl.tasks.joint import ByTask
 
 FORMAT = 2
 SETTINGS_OF_FORMAT_1 = {"data_rules": 1, "model": {"joint": False, "calibration": "temperature"}}
+ROLES_OF_FORMAT_1 = {role: [role] for role in ("text", "id", "conversation", "speaker", "audio", "image", "video")}
 
 
 def check_format(found: object, path: Path) -> None:
@@ -53,6 +59,40 @@ def values_and_decisions(stored: Mapping[str, np.ndarray], corpus: Corpus, split
         allowed = corpus.allowed(task, split)[corpus[split].source]
         values[task.name] = task.values(np.where(allowed, stored[f"logits/{task.name}"].astype(float), -np.inf), Rule())
     return values, {name: found.argmax(1) for name, found in values.items()}
+
+
+def recognise(conversations: Sequence[Conversation], known: np.ndarray) -> np.ndarray:
+    """Which turns a model saw, whichever format recorded them. Format 1 knew a short text only under its id."""
+    turns = chain(*conversations)
+    old = (_utterance_hash(turn.text) or xxhash.xxh3_64_intdigest(f"{turn.id}\n{turn.text}".encode()) for turn in turns)
+    return overlap.seen(conversations, known) | np.isin(np.fromiter(old, np.uint64), known)
+
+
+def _utterance_hash(text: str) -> int:
+    long = len(text.split(maxsplit=5)) >= 5
+    return long and xxhash.xxh3_64_intdigest(re.sub(r"[\W_]+", "", text.casefold()).encode())
+
+
+def carved_its_table(benchmarks: Iterable[str], old_benchmark: Callable[[], str]) -> bool:
+    """Whether a model of format 1 was trained on this same table. It is then tested on the split that it had."""
+    carved = [name for name in benchmarks if "/carved-from-" in name]
+    return bool(carved) and old_benchmark() in carved
+
+
+def carved_in_format_1(
+    conversations: list[Conversation], splits: Sequence[SplitName]
+) -> dict[SplitName, list[Conversation]]:
+    """A user's table was divided by its size and its rows' ids. Only a whole repeated conversation stayed together."""
+
+    def content(turn: Turn) -> Hashable:
+        vectors = (vector.tobytes() for vector in turn.features.values())
+        return _utterance_hash(turn.text) or turn.text, turn.audio, turn.vision, *vectors
+
+    parts: dict[SplitName, list[Conversation]] = {"train": conversations}
+    for split in splits:
+        ties = [[tuple(map(content, turns))] for turns in parts["train"]]
+        parts["train"], parts[split] = hold_out(parts["train"], 0.15, ties)
+    return parts
 
 
 @dataclass(frozen=True)

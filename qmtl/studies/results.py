@@ -82,7 +82,14 @@ class Results:
             "mean ± standard deviation "
             f"over {len(study.seeds)} seed{'s' * (len(study.seeds) > 1)}{folds}. The 95% intervals {spread}.{overlap}"
             + few_conversations(self.samples[self.reference]["nll"].conversations)
+            + self._absent_classes()
         )
+
+    def _absent_classes(self) -> str:
+        folds = [seeds[0] for seeds in self.study.predictions(self.study.arms[0])]
+        pairs = ((part.name, name) for fold in folds for part in fold.headline_parts for name in part.absent_classes())
+        absent = ", ".join(f"{task}'s {name}" for task, name in list(dict.fromkeys(pairs))[:12])
+        return absent and f" {'Some folds have' if len(folds) > 1 else 'The split has'} no item of {absent}."
 
     def scores(self) -> Table:
         def cell(found: dict[str, Samples], key: str) -> str:

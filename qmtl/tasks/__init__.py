@@ -3,7 +3,8 @@
 from qmtl.tasks.classification import Classification
 from qmtl.tasks.multilabel import Multilabel
 from qmtl.tasks.ordinal import Ordinal
+from qmtl.tasks.polarity import Polarity
 from qmtl.tasks.regression import Regression
 from qmtl.tasks.task import Label, Rule, Task
 
-__all__ = ["Classification", "Label", "Multilabel", "Ordinal", "Regression", "Rule", "Task"]
+__all__ = ["Classification", "Label", "Multilabel", "Ordinal", "Polarity", "Regression", "Rule", "Task"]

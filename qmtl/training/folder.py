@@ -21,7 +21,7 @@ _MAY_DIFFER = ("wandb.", "checkpoint_minutes", "report", *(f"trainer.{name}" for
 # Elsewhere, a setting that the stored run lacks is one that a later release added.
 _OPEN_ENDED = (
     *(f"model.{name}" for name in ("task_weights", "class_weights", "class_path")),
-    *(f"data.{name}." for name in ("weights", "columns", "sets", "kinds", "label_map")),
+    *(f"data.{name}." for name in ("weights", "columns", "sets", "kinds", "label_map", "feature_files")),
 )
 LIMITS = ("trainer.max_epochs", "trainer.max_steps", "trainer.max_time", "early_stopping.patience")
 Identities = Mapping[str, str]  # what a run depends on, such as `data` or `teacher`, and a hash of its content

@@ -30,13 +30,13 @@ def describe_labels(corpus: Corpus, names: Iterable[SplitName]) -> None:
 
 def describe_coverage(data: CorpusData) -> None:
     corpus, skipped = data.corpus, dict[tuple[str, str], str]()
-    training = corpus["train"].turns if "train" in corpus.splits else ()
-    trained = np.array([overlap.utterance_hash(turn.text) for turn in training], np.uint64)
+    trained = list(corpus.fingerprints().values()) if "train" in corpus.splits else []
     for name, encoded in data.encoded.items():
         split, labelled = encoded.split, encoded.split.labelled
         counts = ", ".join(f"{modality} {present[labelled].sum():,}" for modality, present in encoded.present.items())
         console.say(f"{name}: {labelled.sum():,} labelled turns, with {counts}")
-        if name != "train" and (repeats := (overlap.seen(split.turns, trained) & labelled).sum()):
+        seen = [overlap.seen(split.conversations(), known) for known in trained if name != "train"]
+        if repeats := (np.any(seen, axis=0) & labelled).sum():
             console.say(f"  {repeats:,} of them repeat a training turn, and are scored all the same")
         for task, own in zip(corpus.tasks, split.tasks, strict=True):
             if unknown := [label for label in own.classes if label not in task.classes]:

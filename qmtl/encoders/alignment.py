@@ -1,0 +1,27 @@
+"""Which word each token is a piece of, so that it can come with that word's own sound and picture."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from qmtl.encoders.frozen import TextExtractor
+from qmtl.errors import UserError
+
+_AT_ONCE = 4096  # texts
+
+
+def token_words(extractor: TextExtractor, texts: Sequence[str]) -> list[tuple[np.ndarray, int]]:
+    """For each text: which word each token is a piece of, or -1, and how many words there are. Spaces divide words."""
+    if not extractor.tokenizer.is_fast:
+        raise UserError(f"{extractor.settings.name}'s tokenizer does not say where its tokens lie, so none is aligned")
+    found = []
+    for start in range(0, len(texts), _AT_ONCE):
+        group = texts[start : start + _AT_ONCE]
+        for text, offsets in zip(
+            group, extractor.tokenize(group, return_offsets_mapping=True).offset_mapping, strict=True
+        ):
+            starts = [word.start() for word in re.finditer(r"\S+", text)]
+            stops = [stop for _, stop in offsets] if text else []  # a special token stops at 0
+            found.append((np.searchsorted(starts, stops or [0]) - 1, len(starts)))
+    return found
