@@ -189,9 +189,12 @@ class Model(nn.Module):
         return self.eval()
 
     def _after_each(self, output: Output, first: str, second: str) -> Tensor:
-        assert output.conditional is not None
-        logits = output.logits[first]
-        return output.conditional(first, second, torch.arange(logits.shape[1], device=logits.device).expand_as(logits))
+        if (first, second) not in output.after_each:
+            assert output.conditional is not None
+            logits = output.logits[first]
+            classes = torch.arange(logits.shape[1], device=logits.device).expand_as(logits)
+            output.after_each[first, second] = output.conditional(first, second, classes)
+        return output.after_each[first, second]
 
     def _lifted(self, logits: Mapping[str, Tensor], first: str, second: str, classes: Tensor) -> Tensor:
         # The network trains as it was published: the link's loss reaches only the table.

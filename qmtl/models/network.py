@@ -24,6 +24,7 @@ class Output:
     members: list[tuple[dict[str, Tensor], Tensor]] = field(default_factory=list)
     # From tasks A and B, and some of A's classes for each turn (turns, count), to B's logits after each of them.
     conditional: Callable[[str, str, Tensor], Tensor] | None = None
+    after_each: dict[tuple[str, str], Tensor] = field(default_factory=dict)  # the same for all of A's, once asked for
     # Named values for each turn, (turns,). They are worked out only when someone asks.
     explain: Callable[[], dict[str, Tensor]] = field(default=dict)
 
