@@ -44,7 +44,7 @@ def qpm_layers(network, psi, contexts, weights):
     return torch.stack([born(rho, cayley(basis)) for _, basis in network.bases], dim=1)
 
 
-def qpm(network, batch):
+def qpm_states(network, batch):
     lags, rows = [*range(1, network.window + 1), *range(-network.lookahead, 0)], []
     conversation = torch.bucketize(torch.arange(len(batch)), batch.offsets, right=True)
     for turn in range(len(batch)):
@@ -71,12 +71,14 @@ def qpm(network, batch):
             paths = paths or [network.empty()]
             component = projector(sum(paths)) if network.interference else sum(map(projector, paths))
             rho = rho + weight * component / component.trace()
-        rows.append(
-            torch.stack(
-                [born(rho, cayley(network.bases["all" if network.shared_basis else task])) for task, _ in network.heads]
-            )
-        )
-    return classify(network.heads, torch.stack(rows), network.dim)
+        rows.append(rho)
+    return torch.stack(rows)
+
+
+def qpm(network, batch):
+    rho = qpm_states(network, batch)
+    bases = [cayley(network.bases["all" if network.shared_basis else task]) for task, _ in network.heads]
+    return classify(network.heads, torch.stack([born(rho, basis) for basis in bases], 1), network.dim)
 
 
 def qmnn(network, batch):

@@ -6,8 +6,11 @@ import signal
 
 import pytest
 import pytorch_lightning as pl
+import torch
 
+import qmtl as package
 from tests.conftest import fit, start
+from tests.made_up_labels import mixed_table
 from tests.test_resuming import outcome
 from tests.test_training import history
 
@@ -54,6 +57,21 @@ def test_any_layout_follows_the_same_losses_and_counts_each_item_once(planted, t
     for run in (tmp_path / "two", tmp_path / "three"):
         assert losses(run) == pytest.approx(losses(tmp_path / "one"), rel=1e-5)
         assert json.loads((run / "metrics.json").read_text()) == pytest.approx(expected, rel=1e-3, abs=1e-5)
+
+
+def test_two_processes_train_as_one_does_with_all_four_kinds_from_python(tmp_path):
+    flags = dict(flag[2:].split("=", 1) for flag in mixed_table(tmp_path / "t.csv", 120))
+    job = flags | {"report": False, "model.class_balance": 0.5}
+    runs = [
+        package.fit(
+            **job, trainer={"max_steps": 12, "log_every_n_steps": 1, "devices": count}, out=tmp_path / str(count)
+        )
+        for count in (1, 2)
+    ]
+    assert len(losses(runs[0].path)) == 12
+    assert losses(runs[1].path) == pytest.approx(losses(runs[0].path), rel=1e-5)
+    assert runs[1].metrics == pytest.approx(runs[0].metrics, abs=1e-3)
+    assert not torch.distributed.is_initialized()
 
 
 def test_two_ranks_with_dropout_resume_bit_for_bit_after_a_rank_fails(planted, tmp_path):

@@ -1,3 +1,4 @@
+import csv
 import errno
 import signal
 from pathlib import Path
@@ -78,6 +79,17 @@ def test_an_interrupted_run_ends_bit_for_bit_the_same(job, undisturbed, tmp_path
         interrupt(tmp_path, job, *when)
     fit(tmp_path, *job)
     assert outcome(tmp_path) == undisturbed
+
+
+def test_a_run_that_validates_within_its_epochs_resumes_exactly(job, tmp_path):
+    arguments = [*job, "--trainer.val_check_interval=4", "--trainer.max_epochs=2"]
+    fit(tmp_path / "whole", *arguments)
+    for when in (("step", 1), ("validation", 4), ("step", 12), ("validation", 17)):
+        interrupt(tmp_path / "broken", arguments, *when)
+    fit(tmp_path / "broken", *arguments)
+    assert outcome(tmp_path / "broken") == outcome(tmp_path / "whole")
+    rows = csv.DictReader((tmp_path / "whole/metrics.csv").read_text().splitlines())
+    assert [int(row["step"]) for row in rows if row["val/score"]] == [4, 8, 9, 13, 17, 18]
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])

@@ -76,7 +76,7 @@ class Regression(Task):
         means, spreads = self.values(outputs, Rule()).T
         level = min(1, COVERAGE * (1 + 1 / len(targets)))  # conformal: a new turn is one more than these
         reach = np.quantile(np.abs(targets - means) / spreads, level, method="inverted_cdf")
-        return Rule(max(round(float(reach) / HALF_WIDTH, 4), 1e-4))
+        return Rule(round(float(reach) / HALF_WIDTH + 1e-4, 4))  # upwards, so that it covers the turn that set it
 
     def values(self, outputs: np.ndarray, rule: Rule) -> np.ndarray:
         spreads = np.exp(outputs[:, 1].clip(*_LOG_SPREADS)) * rule.temperature

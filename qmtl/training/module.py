@@ -76,7 +76,7 @@ class MultitaskModule(Evaluator):
         teacher_share: float = 0.75,
         joint: bool = True,
         calibration: Literal["full", "temperature"] = "full",
-        objective: Callable[..., Tensor] | None = None,
+        objective: Callable | None = None,
         init: str | None = None,
     ) -> None:
         super().__init__()
