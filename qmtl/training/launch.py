@@ -39,7 +39,10 @@ def check_options(options: Mapping[str, Any]) -> None:
 
 def planned_device(options: Mapping[str, Any]) -> torch.device:
     """Where the job would run if it began here."""
-    return hardware.CPU if options["accelerator"] == "cpu" else hardware.default_device()
+    device, named = hardware.CPU if options["accelerator"] == "cpu" else hardware.default_device(), options["devices"]
+    if device.type == "cuda" and (isinstance(named, list) or "," in str(named)):
+        return hardware.named_device(f"cuda:{str(named).strip('[]').split(',')[0]}")
+    return device
 
 
 def job_stamp() -> str:
