@@ -19,6 +19,7 @@ STAND_INS = {
     "FacebookAI/roberta-base": "text",
     "FacebookAI/roberta-large": "text",
     "sentence-transformers/all-MiniLM-L6-v2": "text",
+    "Qwen/Qwen2.5-7B": "text",
     "openai/whisper-tiny": "audio",
     "facebook/dinov2-small": "vision",
 }
@@ -109,6 +110,8 @@ def run_line(line, monkeypatch):
         arguments += ["--data.fold=0"] if "mustard" in arguments else []
     if "meld-teacher" in arguments:  # the stand-in has two layers
         arguments.append("--encoders.tuning.frozen_layers=1")
+    if "meld-llm" in arguments:  # the stand-in reads fewer tokens
+        arguments.append("--encoders.tuning.window=512")
     if "--trainer.devices" in arguments:  # each further process would take seconds to start
         arguments[arguments.index("--trainer.devices") + 1] = "1"
     assert qmtl(*arguments, *BRIEFLY.get(arguments[0], [])) == 0, line

@@ -14,6 +14,14 @@ DECODERS = {
     "mistral": {"intermediate_size": 32, "num_key_value_heads": 2, "sliding_window": 6},
     "gpt2": {},
 }
+QWEN_7B = {  # the sizes of Qwen2.5-7B
+    "vocab_size": 152_064,
+    "hidden_size": 3584,
+    "intermediate_size": 18_944,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+}
 
 
 def save(folder, family, dtype=torch.float32, **settings):
@@ -37,8 +45,8 @@ def decoder(folder, family):
     return save(folder, family, vocab_size=byte_tokenizer(folder) + 8, **TINY, **DECODERS[family])
 
 
-def whisper(folder, **sizes):
-    transformers.WhisperFeatureExtractor().save_pretrained(folder)
+def whisper(folder, seconds=30, **sizes):
+    transformers.WhisperFeatureExtractor(chunk_length=seconds).save_pretrained(folder)
     sizes = {"d_model": 16, "encoder_layers": 2, "encoder_attention_heads": 2, "encoder_ffn_dim": 32} | sizes
     unused = {
         "decoder_layers": 1,
@@ -47,7 +55,7 @@ def whisper(folder, **sizes):
         "vocab_size": 4,
         "pad_token_id": 0,
     }
-    return save(folder, "whisper", init_std=0.1, **sizes, **unused)
+    return save(folder, "whisper", init_std=0.1, max_source_positions=50 * seconds, **sizes, **unused)
 
 
 def resnet(folder):

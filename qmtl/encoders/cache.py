@@ -97,7 +97,7 @@ class FeatureCache:
     def _write(self, keys: np.ndarray, features: list[Features]) -> None:
         from datasets.arrow_writer import ArrowWriter
 
-        arrays = [np.empty((0, 0), np.float32) if isinstance(item, str) else item for item in features]
+        arrays = [np.empty((0, 0), np.float16) if isinstance(item, str) else item for item in features]
         offsets = np.cumsum([0, *(array.size for array in arrays)])
         table = pa.table(
             {

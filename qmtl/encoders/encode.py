@@ -17,6 +17,7 @@ from qmtl.encoders import frozen, hub
 from qmtl.encoders.alignment import token_words
 from qmtl.encoders.settings import ENCODED, Encoders
 from qmtl.encoders.tokens import TurnTokenizer
+from qmtl.encoders.tuned_media import Inputs, inputs_of
 from qmtl.errors import UserError
 
 Extracted = tuple[Stream, dict[str, str]]  # with why each item that has no vectors has none
@@ -25,10 +26,11 @@ Extracted = tuple[Stream, dict[str, str]]  # with why each item that has no vect
 class StreamEncoder:
     def __init__(self, encoders: Encoders, modalities: Sequence[str], device: torch.device) -> None:
         self.encoders, self.modalities, self.device = encoders, modalities, device
-        self.tuned = encoders.tuned and "text" in modalities
-        streams = [name for name in modalities if name in ENCODED and not (name == "text" and self.tuned)]
+        self.tuned = encoders.tuned_among(modalities)
+        streams = [name for name in modalities if name in ENCODED and name not in self.tuned]
         streams += ["words"] if encoders.text.words and "text" in streams else []
-        self.extractors = {stream: frozen.extractor(stream, encoders, device) for stream in streams}
+        self.media = {name: inputs_of(name, encoders) for name in self.tuned if name != "text"}
+        self.extractors = {stream: frozen.extractor(stream, encoders, device) for stream in streams} | self.media
 
     @cached_property
     def tokenizer(self) -> TurnTokenizer:
@@ -80,8 +82,8 @@ class StreamEncoder:
         given = {name: _given(split, name, widths.get(name, 1)) for name in self.modalities if name not in ENCODED}
         sequences = {"text": streams.pop("words"), **self._aligned(split, given)} if "words" in streams else {}
         streams |= given
-        inputs = {}
-        if self.tuned:
+        inputs = {name: reader.raw(streams.pop(name)) for name, reader in self.media.items()}
+        if "text" in self.tuned:
             tokens, spoken = self.tokenizer(split.turns), np.array([bool(turn.text) for turn in split.turns])
             inputs["text"] = RawStream(tokens, spoken, np.fromiter(map(len, tokens), np.int64))
         skipped = {(name, item): why for name, (_, failures) in found.items() for item, why in failures.items()}
@@ -113,7 +115,8 @@ def _extract(extractor: Callable[[list[str]], list[frozen.Features]], items: lis
     results = dict(zip(distinct, extractor(distinct) if distinct else (), strict=True))
     arrays = {item: array for item, array in results.items() if not isinstance(array, str)}
     failures = {item: why for item, why in results.items() if isinstance(why, str)}
-    return Stream.of([arrays.get(item) for item in items], width), failures
+    spans = {item: (block, 0, len(array)) for block, (item, array) in enumerate(arrays.items())}
+    return Stream(list(arrays.values()), np.array([spans.get(item, (0, 0, 0)) for item in items]), width), failures
 
 
 def _given(split: Split, name: str, width: int) -> Stream:
@@ -124,6 +127,8 @@ def _given(split: Split, name: str, width: int) -> Stream:
 
 
 def _size(extractor: frozen.Extractor, missing: Mapping[int, str]) -> str:
+    if isinstance(extractor, Inputs):
+        return f"about {extractor.usual_bytes * len(missing) / 1e6:,.1f} MB, decoded for tuning,"
     config = json.loads((hub.locate(extractor.settings) / "config.json").read_bytes())
     config = config.get("vision_config", config)
     width = next((config[key] for key in ("hidden_size", "d_model", "dim", "n_embd") if key in config), 1024)

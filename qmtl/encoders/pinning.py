@@ -24,7 +24,7 @@ def pinned(encoders: Encoders, modalities: Collection[str], device: torch.device
     # A stored model or run is pinned already, and must go on working as it did.
     stored = bool(used) and all(encoder.revision == getattr(encoders, name).revision for name, encoder in used.items())
     for name, encoder in used.items():
-        if encoder.precision == "auto" and not (name == "text" and encoders.tuned):
+        if encoder.precision == "auto" and name not in encoders.tuned_among(used):
             used[name] = replace(encoder, precision=_precision(encoder, device))
     result = replace(encoders, **used)
     for problem in _impossible(result, used.keys()):
@@ -64,8 +64,13 @@ def _precision(encoder: Encoder, device: torch.device) -> str:
 
 
 def _impossible(encoders: Encoders, used: Collection[str]) -> Iterator[str]:
-    if encoders.tuned and "text" not in used:
-        yield f"encoders.tuning.method is {encoders.tuning.method}, but there is no text to tune on: set it to frozen"
+    tuning, tuned = encoders.tuning, encoders.tuned_among(used)
+    if encoders.tuned and not tuned:
+        other = f", or set encoders.tuning.modalities to [{', '.join(used)}]" if used else ""
+        wanted = " or ".join(tuning.modalities) or "modality"
+        yield f"encoders.tuning.method is {tuning.method}, but there is no {wanted} to tune on: set it to frozen{other}"
+    if tuned and tuning.offline and "text" not in tuned:
+        yield "encoders.tuning.offline needs a tuned text encoder: the others read one turn at a time"
     if "audio" in used:
         audio = encoders.audio
         processor = hub.read_json(audio, "processor_config.json").get("feature_extractor")
@@ -73,12 +78,12 @@ def _impossible(encoders: Encoders, used: Collection[str]) -> Iterator[str]:
         if limit and audio.max_seconds > limit and _changed(audio, "max_seconds"):
             yield f"encoders.audio.max_seconds is {audio.max_seconds:g}, but {audio.name} reads at most {limit} s"
     if "text" in used:
-        text, tuning, limit = encoders.text, encoders.tuning, _token_limit(encoders.text)
+        text, limit = encoders.text, _token_limit(encoders.text)
         if text.max_tokens > limit and _changed(text, "max_tokens"):
             yield f"encoders.text.max_tokens is {text.max_tokens}, but {text.name} reads at most {limit} tokens"
-        if encoders.tuned and tuning.window > limit and _changed(tuning, "window"):
+        if "text" in tuned and tuning.window > limit and _changed(tuning, "window"):
             yield f"encoders.tuning.window is {tuning.window}, but {text.name} reads at most {limit} tokens"
-        if encoders.tuned and text.max_tokens > tuning.longest_turn and _changed(text, "max_tokens"):
+        if "text" in tuned and text.max_tokens > tuning.longest_turn and _changed(text, "max_tokens"):
             yield (
                 f"encoders.text.max_tokens is {text.max_tokens}, but a turn has at most {tuning.longest_turn} tokens "
                 f"while encoders.tuning.window is {tuning.window}"
@@ -96,8 +101,10 @@ def _idle(encoders: Encoders) -> Iterator[str]:
     every = [item.name for item in fields(Tuning) if item.name != "method"]
     ignored = {"frozen": every, "full": ["rank", "scale", "precision"], "lora": []}[encoders.tuning.method]
     yield from (f"encoders.tuning.{name}" for name in ignored if _changed(encoders.tuning, name))
-    if encoders.tuned:
-        yield from (f"encoders.text.{name}" for name in ("layer", "precision") if _changed(encoders.text, name))
+    for modality in encoders.tuned_among(ENCODED):
+        settings = getattr(encoders, modality)
+        unread = [name for name in ("layer", "precision") if hasattr(settings, name) and _changed(settings, name)]
+        yield from (f"encoders.{modality}.{name}" for name in unread)
 
 
 def _changed(settings: Any, name: str) -> bool:

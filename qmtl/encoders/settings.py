@@ -1,5 +1,6 @@
 """Which encoder reads each modality, and how. These are the `encoders` section of a recipe."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -113,6 +114,9 @@ class Encoders:
     @property
     def tuned(self) -> bool:
         return self.tuning.method != "frozen"
+
+    def tuned_among(self, modalities: Container[str]) -> list[str]:
+        return [name for name in ENCODED if self.tuned and name in self.tuning.modalities and name in modalities]
 
     def check(self) -> None:
         check_range("encoders.text", 3, max_tokens=self.text.max_tokens)

@@ -86,12 +86,11 @@ class TunedEncoder(nn.Module):
     def is_tuned(self, name: str) -> bool:
         return (_layer(name) or 0) >= self.tuning.frozen_layers
 
-    def halve_frozen(self) -> None:
-        """Hold the frozen weights in bfloat16, which autocast would otherwise convert again at each step."""
-        if self.tuning.method == "lora":
-            for name, parameter in self.encoder.named_parameters():
-                if not lora.is_adapter(name):
-                    parameter.data = parameter.data.bfloat16()
+    def halve(self) -> None:
+        """Hold all but the adapters in bfloat16, which autocast would otherwise convert again at each step."""
+        for name, parameter in self.encoder.named_parameters():
+            if not lora.is_adapter(name):
+                parameter.data = parameter.data.bfloat16()
 
     @torch.no_grad()
     def merge(self, weights: Mapping[str, Tensor]) -> None:

@@ -40,7 +40,7 @@ class Predictor:
 
     def __init__(self, model: str | Path, device: str | None = None, encoders: Mapping[str, str] | None = None) -> None:
         saved, self.device = SavedModel.read(model).with_encoders(encoders or {}), hardware.named_device(device)
-        self.model, self.calibration = saved.restore().to(self.device), saved.calibration
+        self.model, self.calibration = saved.restore(self.device), saved.calibration
         self.spec = self.model.spec
         self.encoder = StreamEncoder(self.spec.encoders, list(self.spec.widths), self.device)
 

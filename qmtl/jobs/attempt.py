@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 import pytorch_lightning as pl
+import torch
 from pytorch_lightning.loggers import Logger
 
 from qmtl import console, files, interrupts
@@ -43,8 +44,8 @@ def run_job(job: Job) -> dict[str, float]:
 class _Final(Evaluator):
     """The model as a user will load it. Its validation settles the calibration, and is not part of the series."""
 
-    def __init__(self, saved: SavedModel, leanings: Leanings | None) -> None:
-        super().__init__(saved.restore(), saved.calibration)
+    def __init__(self, saved: SavedModel, leanings: Leanings | None, device: torch.device) -> None:
+        super().__init__(saved.restore(device), saved.calibration)
         self.leanings = leanings
 
     def calibrate(self, validation: Evaluation) -> Calibration:
@@ -98,7 +99,9 @@ class _Attempt:
     def run(self) -> dict[str, float]:
         with self.held:
             saved = self.job.tested or self._train()
-            final = _Final(saved, None if self.job.tested else self.job.module.leanings)
+            final = _Final(
+                saved, None if self.job.tested else self.job.module.leanings, self.trainer.strategy.root_device
+            )
             metrics, predictions = dict[str, float](), list[Predictions]()
             for split, evaluate in (("val", self.trainer.validate), ("test", self.trainer.test)):
                 if split in self.data.corpus.splits:
@@ -142,6 +145,8 @@ class _Attempt:
         for found in predictions:
             found.save(job.out)
         if job.asked["report"]:
+            if len(modalities) > 1:
+                final.to(self.trainer.strategy.root_device)  # Lightning has moved it to the CPU
             alone = {name: final.predict_from(name, last.split) for name in modalities if len(modalities) > 1}
             write_run_report(job.out, self.data, last, alone, metrics, self.history.rows, flatten(job.settings))
         for logger in self.tracked:

@@ -10,12 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from qmtl import quantum
+from qmtl import hardware, quantum
 from qmtl.data.batch import Batch, EncodedSplit
 from qmtl.data.schema import Task
 from qmtl.data.streams import AlignedStream, Stream
 from qmtl.encoders import Encoders
 from qmtl.encoders.tuned import TunedText
+from qmtl.encoders.tuned_media import TunedAudio, TunedVision
+from qmtl.encoders.tuning import TunedEncoder
 from qmtl.errors import UserError
 from qmtl.models.blocks import Named, variation
 from qmtl.models.network import Network, Output, built
@@ -23,6 +25,8 @@ from qmtl.tasks.calibration import Outputs
 from qmtl.tasks.joint import Link, both_ways, pair_counts, smoothed_lifts, spanning
 
 _SCALING_SAMPLE = 20_000  # turns
+_TUNED_SAMPLE = 128  # turns, where each has to go through its encoder
+_TUNED = {"text": TunedText, "audio": TunedAudio, "vision": TunedVision}
 
 
 @dataclass(frozen=True)
@@ -67,16 +71,18 @@ class Scaling(nn.Module):
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("scale", torch.ones(width))
 
-    def fit(self, stream: Stream | AlignedStream, sample: int) -> None:
-        rows = np.flatnonzero(stream.present)
-        values = torch.from_numpy(stream.gather(rows[:: len(rows) // sample + 1])[0])
+    def fit(self, values: Tensor) -> None:
         known = ~values.isnan()
         spread, self.mean = torch.std_mean(values.where(known, values.nanmean(0).nan_to_num()), dim=0, correction=0)
         spread *= (len(values) / known.sum(0).clamp(min=1)).sqrt()
         self.scale = torch.where(spread > 1e-6 * self.mean.abs().clamp(min=1e-6), 1 / spread, 1)
 
     def forward(self, features: Tensor) -> Tensor:
-        return (features - self.mean).mul_(self.scale).nan_to_num_()
+        return self.exactly(features).nan_to_num_()
+
+    def exactly(self, features: Tensor) -> Tensor:
+        """For a tuned encoder, whose NaN is no missing value, and must reach the loss."""
+        return (features - self.mean).mul_(self.scale)
 
 
 class Lift(nn.Module):
@@ -91,38 +97,54 @@ class Lift(nn.Module):
 class Model(nn.Module):
     """With `trainable`, a tuned encoder is ready to learn. Without it, the model is ready to `adopt` weights.
 
-    `inherited` names weights that come from a parent, and so count as learned even if they are not trained here.
+    Args:
+        inherited: Weights that come from a parent, and so count as learned even if they are not trained here.
+        device: Where tuned encoders are loaded, so that a large one is never held twice.
+        mixed: Whether they will run under bfloat16 autocast.
     """
 
-    def __init__(self, spec: ModelSpec, trainable: bool = False, inherited: Collection[str] = ()) -> None:
+    text: TunedText | None
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        trainable: bool = False,
+        inherited: Collection[str] = (),
+        device: torch.device = hardware.CPU,
+        mixed: bool = False,
+    ) -> None:
         super().__init__()
-        self.text = TunedText(spec.encoders) if spec.encoders.tuned and "text" in spec.widths else None
-        frozen, widths = (
-            {name: width for name, width in spec.widths.items() if name != "text" or self.text is None},
-            dict(spec.widths),
-        )
-        if self.text is not None:
-            widths["text"] = self.text.width
-        elif spec.encoders.text.words and "text" in widths:
-            frozen["words"] = widths["text"]
+        tuned = spec.encoders.tuned_among(spec.widths)
+        for name, kind in _TUNED.items():
+            setattr(self, name, kind(spec.encoders, device, mixed) if name in tuned else None)
+        widths = {**spec.widths, **{name: encoder.width for name, encoder in self.tuned.items()}}
+        scaled = {name: width for name, width in widths.items() if name not in tuned or self.tuned[name].standardised}
+        if spec.encoders.text.words and "text" in widths and "text" not in tuned:
+            scaled["words"] = widths["text"]
         self.spec, self.tasks = replace(spec, widths=widths), {task.name: task for task in spec.tasks}
-        self.scalings = Named({name: Scaling(width) for name, width in frozen.items()})
+        self.scalings = Named({name: Scaling(width) for name, width in scaled.items()})
         linked = {task for link in spec.links for task in link}
-        self.network = built(spec.network, widths, spec.tasks, widths.keys() - frozen.keys(), linked)
+        self.network = built(spec.network, widths, spec.tasks, widths.keys() - scaled.keys(), linked)
         tabled = () if spec.network.conditions else both_ways(spec.links)
         self.lifts = Named({f"{a}/{b}": Lift(self.tasks[a], self.tasks[b]) for a, b in tabled})
-        if trainable and self.text is not None:
-            self.text.make_trainable()
-        self._tuned = {name for name, parameter in self.named_parameters() if parameter.requires_grad} | {*inherited}
+        for encoder in self.tuned.values() if trainable else ():
+            encoder.make_trainable()
+        self._trained = {name for name, parameter in self.named_parameters() if parameter.requires_grad} | {*inherited}
+
+    @property
+    def tuned(self) -> dict[str, TunedEncoder]:
+        return {name: part for name, part in self.named_children() if isinstance(part, TunedEncoder)}
 
     @torch.no_grad()
     def fit_statistics(self, train: EncodedSplit) -> None:
         """Set what starts from the training data, and not from a random draw."""
         for name, scaling in self.scalings:
-            if name != "text" and (steps := train.sequences.get("text" if name == "words" else name)):
-                scaling.fit(steps, _SCALING_SAMPLE // 16)
+            if name in train.inputs:
+                scaling.fit(_some_encoded(self.tuned[name], train, name))
+            elif name != "text" and (steps := train.sequences.get("text" if name == "words" else name)):
+                scaling.fit(_some_vectors(steps, _SCALING_SAMPLE // 16))
             else:
-                scaling.fit(train.streams[name], _SCALING_SAMPLE)
+                scaling.fit(_some_vectors(train.streams[name], _SCALING_SAMPLE))
         for _, lift in self.lifts:
             lift.table.copy_(torch.from_numpy(smoothed_lifts(pair_counts(*lift.pair, train.split.targets))))
 
@@ -134,7 +156,9 @@ class Model(nn.Module):
                 present[name] = torch.zeros_like(batch.position, dtype=torch.bool)
                 features[name] = torch.zeros(len(batch), width, device=batch.position.device)
             elif name in batch.inputs:
-                present[name], features[name] = batch.present[name], self.get_submodule(name)(batch.inputs[name])
+                vectors = (encoder := self.tuned[name])(batch.inputs[name])
+                present[name] = batch.present[name]
+                features[name] = self.scalings[name].exactly(vectors) if encoder.standardised else vectors
             else:
                 present[name], features[name] = batch.present[name], self.scalings[name](batch.features[name])
         sequences = {
@@ -176,13 +200,13 @@ class Model(nn.Module):
     def learned(self) -> dict[str, Tensor]:
         """All that training can change. The rest is the encoder as published."""
         state = self.state_dict()
-        return {name: value for name, value in state.items() if name in self._tuned or not name.startswith("text.")}
+        return {name: value for name, value in state.items() if name in self._trained or not is_encoders(name)}
 
     def adopt(self, learned: Mapping[str, Tensor]) -> "Model":
-        """Take on learned weights, for inference in float32."""
+        """Take on learned weights, for inference."""
         for prefix, part in self.named_children():
             own = {name.partition(".")[2]: value for name, value in learned.items() if name.startswith(f"{prefix}.")}
-            if isinstance(part, TunedText):
+            if isinstance(part, TunedEncoder):
                 part.merge(own)
             else:
                 part.load_state_dict(own)
@@ -201,3 +225,25 @@ class Model(nn.Module):
         return logits[second].detach()[:, None] + nn.functional.embedding(
             classes, self.lifts[f"{first}/{second}"].table
         )
+
+
+def is_encoders(weight: str) -> bool:
+    """Whether a weight, by its name in a model, is part of a tuned encoder."""
+    return weight.partition(".")[0] in _TUNED
+
+
+def _spaced(present: np.ndarray, count: int) -> np.ndarray:
+    rows = np.flatnonzero(present)
+    return rows[:: len(rows) // count + 1]
+
+
+def _some_vectors(stream: Stream | AlignedStream, count: int) -> Tensor:
+    return torch.from_numpy(stream.gather(_spaced(stream.present, count))[0])
+
+
+def _some_encoded(encoder: TunedEncoder, train: EncodedSplit, name: str) -> Tensor:
+    """Text is read after the two turns before it, since context moves a decoder's features."""
+    stream, position = train.inputs[name], train.split.position
+    rows = _spaced(stream.present, _TUNED_SAMPLE)
+    pieces = [stream.items[row - min(position[row], 2 * (name == "text")) : row + 1] for row in rows]
+    return encoder.eval()(pieces).cpu()[np.cumsum(list(map(len, pieces))) - 1]

@@ -17,6 +17,7 @@ def save_with_card(model: SavedModel, folder: Path) -> None:
 
 def model_card(model: SavedModel) -> str:
     spec, encoders, inputs = model.spec, shareable(model.spec.encoders), []
+    tuned = encoders.tuned_among(spec.widths)
     for modality in spec.widths:
         if modality not in ENCODED:
             inputs.append([modality, "precomputed features", "", ""])
@@ -24,10 +25,12 @@ def model_card(model: SavedModel) -> str:
         encoder = getattr(encoders, modality)
         name = f"the folder {encoder.name}" if (encoder.revision or "").startswith(FOLDER) else encoder.name
         inputs.append(
-            [modality, name, encoder.revision or "", encoders.tuning.method if modality == "text" else "frozen"]
+            [modality, name, encoder.revision or "", encoders.tuning.method if modality in tuned else "frozen"]
         )
     tasks = [[task.name, task.kind, ", ".join(task.classes)] for task in spec.tasks]
     sees = "later turns too" if getattr(spec.network, "lookahead", 0) else "earlier turns only"
+    if encoders.tuning.offline and "text" in tuned:
+        sees = "its whole conversation, later turns too. This offline model cannot be compared with one that runs live"
     teacher = ", with a teacher model's predictions beside the labels" if model.about.get("distilled") else ""
     return f"""---
 library_name: qmtl

@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from qmtl import __version__, files
+from qmtl import __version__, files, hardware
 from qmtl.encoders import hub
 from qmtl.encoders.pinning import shareable
 from qmtl.encoders.settings import ENCODED
@@ -34,10 +34,10 @@ class SavedModel:
     about: Mapping[str, Any] = field(default_factory=dict)  # for the model card
     checksum: str = ""  # once it has been read from files
 
-    def restore(self) -> Model:
-        model = Model(self.spec)
+    def restore(self, device: torch.device = hardware.CPU) -> Model:
+        model = Model(self.spec, device=device)
         try:
-            return model.adopt(self.weights)
+            return model.adopt(self.weights).to(device)
         except (RuntimeError, AttributeError, KeyError) as error:
             raise UserError(f"the model's weights do not fit its network and encoder: {error}") from error
 

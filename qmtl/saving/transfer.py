@@ -3,7 +3,7 @@
 import torch
 
 from qmtl.models.blocks import Named
-from qmtl.models.model import Model
+from qmtl.models.model import Model, is_encoders
 from qmtl.saving.format import SavedModel
 from qmtl.tasks import Task
 
@@ -31,9 +31,11 @@ def transfer(parent: SavedModel, model: Model) -> list[str]:
         f"modality {name}: {'kept' if parent.spec.widths.get(name) == width else 'new'}"
         for name, width in model.spec.widths.items()
     ]
-    if tuned := [name for name in parent.weights if name.startswith("text.")]:
-        lines.append(f"tuned text encoder: kept {sum(name not in unused for name in tuned)} of {len(tuned)} tensors")
-    if resized := [name for name in unused if name in own and not name.startswith("text.")]:
+    for modality in parent.spec.encoders.tuned_among(parent.spec.widths):
+        tuned = [name for name in parent.weights if name.startswith(f"{modality}.")]
+        kept = sum(name not in unused for name in tuned)
+        lines.append(f"tuned {modality} encoder: kept {kept} of {len(tuned)} tensors")
+    if resized := [name for name in unused if name in own and not is_encoders(name)]:
         lines.append(f"new, because their sizes differ: {', '.join(resized)}")
     return lines
 

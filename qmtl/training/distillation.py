@@ -46,9 +46,9 @@ def teacher_values(teacher: SavedModel, corpus: Corpus, device: torch.device) ->
 
 @torch.no_grad()
 def _predict(teacher: SavedModel, corpus: Corpus, device: torch.device) -> Evaluation:
-    model = teacher.restore().to(device)
-    if model.text is not None:
-        model.text.to(hardware.resolve_dtype("auto", device))
+    model = teacher.restore(device)
+    if model.text is not None and hardware.has_bfloat16(device):
+        model.text.halve()
     modalities = [name for name in corpus.modalities if name in teacher.spec.widths]
     (train,) = StreamEncoder(teacher.spec.encoders, modalities, device).through_cache([corpus["train"]])
     chunks = train.chunks()

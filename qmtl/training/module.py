@@ -139,7 +139,8 @@ class MultitaskModule(Evaluator):
             raise UserError(f"weights are given for {', '.join(sorted(unknown))}, but the tasks are {', '.join(names)}")
         for task in corpus.tasks:
             preferences(task, self.class_weights)
-        if network.reads_words and (encoders.tuned or not encoders.text.words or "text" not in corpus.modalities):
+        frozen_text = "text" in corpus.modalities and not encoders.tuned_among(["text"])
+        if network.reads_words and not (frozen_text and encoders.text.words):
             raise UserError(
                 f"{type(network).__name__} reads words: it needs text, a frozen encoder and encoders.text.words"
             )
@@ -169,15 +170,24 @@ class MultitaskModule(Evaluator):
         ]:
             raise UserError("this module has other tasks or classes: save it, and start a new one with init=FOLDER")
         if not self._has_own_objective:
-            spec, taught = self.model.spec, teacher_values(self.teacher, corpus, self.device) if self.teacher else None
+            spec, taught = (
+                self.model.spec,
+                teacher_values(self.teacher, corpus, self.data.device) if self.teacher else None,
+            )
             settings = self.class_weights, *self.loss_settings, taught, self.teacher_share
             self.objective = Objective(corpus, spec.tasks, spec.links, *settings)
         self._record_provenance(corpus)
+        encoders = list(self.model.tuned.values())
         for name in self.frozen_parts:
-            self.model.get_submodule("text" if name == "encoder" else f"network.{name}").requires_grad_(False)
-        if self.model.text is not None and self.trainer.precision == "bf16-mixed":
-            self.model.text.halve_frozen()
+            for part in encoders if name == "encoder" else [self.model.network.get_submodule(name)]:
+                part.requires_grad_(False)
+        for encoder in encoders if self._mixed and self.model.spec.encoders.tuning.method == "lora" else ():
+            encoder.halve()  # a new model's were loaded so
         self.train()
+
+    @property
+    def _mixed(self) -> bool:
+        return self.trainer.precision == "bf16-mixed"
 
     @property
     def _has_own_objective(self) -> bool:
@@ -195,7 +205,8 @@ class MultitaskModule(Evaluator):
         links = choose_links(tasks, train.split.targets) if linked else ()
         reseed(self.device, self.data.seed)
         spec = ModelSpec(self.network, tasks, widths, self.data.pinned_encoders, links)
-        model = Model(spec, trainable=True, inherited=self.parent.weights if self.parent else ())
+        inherited = self.parent.weights if self.parent else ()
+        model = Model(spec, trainable=True, inherited=inherited, device=self.data.device, mixed=self._mixed)
         model.fit_statistics(train)
         if self.parent is not None:
             console.say("\n  ".join(["Fine-tuning:", *transfer(self.parent, model)]))
