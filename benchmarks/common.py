@@ -14,6 +14,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from data_modules import MELD
+from qmtl.fast_cpu import product
 from tests import made_up
 
 DIALOGUES = int(os.environ.get("QMTL_BENCH_DIALOGUES", 48))  # for tuning and prediction, whose baselines are slow
@@ -64,15 +65,19 @@ def timed(name, *arguments):
     report(name, elapsed, note=f"{memory:.0f} MB")
 
 
+def product_rate(device, dtype):
+    """Operations a second in one large matrix product."""
+    size = 1008 if device.type == "cpu" else 8192
+    square = torch.nn.Parameter(torch.randn(size, size, device=device, dtype=dtype), requires_grad=False)
+    products = (lambda: (square @ square)[0, 0].item(), lambda: product(square, square)[0, 0].item())
+    return 2 * size**3 / min(best_of(10, *products))
+
+
 def report_floor(ours, function, device, dtype=torch.float32, factor=1):
     """The time that `function`'s matrix products would take at the rate of one large product."""
     with FlopCounterMode(display=False) as counter:
         function()
-    square = torch.randn(1024, 1024, device=device, dtype=dtype)
-    products = [lambda: (square @ square)[0, 0].item()]
-    if square.is_cpu and torch.backends.mkldnn.is_available():
-        products.append(lambda: torch.nn.functional.linear(square.to_mkldnn(), square))
-    rate = 2 * 1024**3 / min(best_of(10, *products))
+    rate = product_rate(device, dtype)
     floor = factor * counter.get_total_flops() / rate
     report("  floor: its matrix products", floor, note=f"at {rate / 1e9:.0f} GFLOP/s; {ours / floor:.1f}x above it")
 
@@ -109,4 +114,4 @@ def command(*arguments, program=("-m", "qmtl"), copies=1, **environment):
 
 def report(what, ours, theirs=None, baseline="", note=""):
     against = f"{theirs:8.3f} s {baseline:<34}{theirs / ours:7.2f}x" if theirs else ""
-    print(f"{what:<52}{ours:8.3f} s {against} {note}", flush=True)
+    print(f"{what:<52}{ours:8.3f} s {against} {note}", file=sys.__stdout__, flush=True)
