@@ -1,10 +1,12 @@
 """Where qmtl keeps things, and how it writes them without ever leaving half a file."""
 
+import errno
 import json
 import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from qmtl.errors import UserError
 
 PACKAGE = Path(__file__).parent
 RELEASED = PACKAGE / "released"
+LEASE_SECONDS = 60.0  # on a file system without flock, how long a killed process keeps a lock
 
 
 def released() -> list[str]:
@@ -51,3 +54,33 @@ def write(target: Path, content: str | bytes | memoryview) -> None:
 
 def write_json(target: Path, content: Any) -> None:
     write(target, json.dumps(content, indent=2) + "\n")
+
+
+@contextmanager
+def locked(path: Path, timeout: float = -1) -> Iterator[None]:
+    """Hold a lock that a killed process does not leave behind. After `timeout` seconds, raises TimeoutError."""
+    from filelock import FileLock
+
+    lock = FileLock(path, fallback_to_soft=False)  # its fallback is a marker file, which outlives a job on another host
+    try:
+        lock.acquire(timeout)
+    except OSError as error:
+        if error.errno != errno.ENOSYS:
+            raise
+        lock = _lease(path)
+        lock.acquire(timeout + LEASE_SECONDS if timeout > 0 else timeout)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def lease_path(lock: Path) -> Path:
+    return lock.with_name(f"{lock.name}.lease")
+
+
+@cache  # it must see a lease stay unrenewed, over any number of tries
+def _lease(lock: Path) -> Any:
+    from filelock import SoftFileLease
+
+    return SoftFileLease(lease_path(lock), lease_duration=LEASE_SECONDS)

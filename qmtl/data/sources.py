@@ -9,8 +9,6 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from filelock import FileLock
-
 from qmtl import console, files
 from qmtl.errors import UserError
 
@@ -93,7 +91,7 @@ def download_archive(repository: str, name: str, target: Path) -> Path:
     from huggingface_hub import hf_hub_download
 
     target.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(target.with_name(f".{target.name}.lock")):
+    with files.locked(target.with_name(f".{target.name}.lock")):
         if not target.exists():
             try:
                 archive = hf_hub_download(repository, name, repo_type="dataset")

@@ -18,7 +18,6 @@ import numpy as np
 import pyarrow as pa
 import torch
 import xxhash
-from filelock import FileLock, Timeout
 
 from qmtl import console, files
 from qmtl.data.streams import Stream
@@ -69,9 +68,9 @@ class FeatureCache:
             while lots:
                 for lot in sorted(lots, key=lambda lot: -len(lots[lot])):
                     try:
-                        with FileLock(self.folder / "locks" / str(lot), timeout=0):
+                        with files.locked(self.folder / "locks" / str(lot), timeout=0):
                             self._fill_lot(np.array(lots[lot], np.uint64), missing)
-                    except Timeout:
+                    except TimeoutError:
                         continue
                     except OSError as error:
                         raise UserError(f"cannot write the cache {self.folder}: {error}. Set QMTL_CACHE") from error

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from statistics import median
 
-from filelock import FileLock
-
 from qmtl import files
 from qmtl.evaluation import baselines
 from qmtl.evaluation.statistics import Samples, few_conversations, resample
@@ -19,7 +17,7 @@ def conclude(study: Study) -> "Results | None":
     """Run this process's share of the study. If that leaves nothing to run, write the results."""
     if not study.run():
         return None
-    with FileLock(study.out / "locks" / "results"):
+    with files.locked(study.out / "locks" / "results"):
         results = Results.of(study)
         results.save()
     return results

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import torch
 import xxhash
-from filelock import FileLock
 
 from qmtl import console, files, hardware
 from qmtl.data.corpus import Corpus
@@ -35,7 +34,7 @@ def teacher_values(teacher: SavedModel, corpus: Corpus, device: torch.device) ->
     corpus = replace(corpus, splits={"train": corpus["train"]})
     key = teacher.checksum, corpus.digest(), corpus.naming_digest()
     folder = files.cache_folder() / "teachers" / xxhash.xxh3_64_hexdigest(repr(key).encode())
-    with FileLock(folder / ".lock"):
+    with files.locked(folder / ".lock"):
         try:
             return Predictions.load(folder, "train", lambda: corpus).values
         except UserError:  # it is absent, or damaged
