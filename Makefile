@@ -1,10 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# With root and SLURM, the tests run beside a real two-node cluster. Otherwise those that need one are skipped.
-CLUSTER := $(shell PATH="$$PATH:/usr/sbin"; command -v slurmctld >/dev/null && command -v munged >/dev/null \
-	&& [ "$$(id -u)" = 0 ] && unshare --net true 2>/dev/null && echo tests/cluster.sh)
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test test-cluster lint bench
 
 install: .venv/installed
 
@@ -17,7 +14,11 @@ demo: install
 	$(BIN)/qmtl fit --config demo
 
 test: install
-	$(CLUSTER) $(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# On a real SLURM cluster of four hosts. It needs root, and Debian's slurm-wlm, munge and iproute2. ONLY picks tests, as -k does.
+test-cluster: install
+	PATH="$$PATH:/usr/sbin" tests/cluster.sh $(BIN)/pytest tests/test_cluster.py -k "$(ONLY)"
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-# A W&B sweep, not a recipe: `wandb sweep configs/sweep.yaml`, then `wandb agent ID` on each machine.
+# A W&B sweep, not a recipe: `wandb sweep configs/sweep.yaml`, then `qmtl sweep` or `wandb agent`.
 program: qmtl
 method: bayes
 metric: {name: val/score, goal: maximize}

@@ -1,5 +1,6 @@
 """The `qmtl` program."""
 
+import os
 import sys
 
 from qmtl import interrupts
@@ -7,6 +8,7 @@ from qmtl import interrupts
 
 def run() -> None:
     interrupts.listen()  # before the slow imports, during which a signal would otherwise be fatal
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # each rank would warn of settings that are deliberate
     from qmtl.cli import main
 
     interrupts.leave(main(sys.argv[1:]))

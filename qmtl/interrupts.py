@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 REQUEUE = 75  # EX_TEMPFAIL: the exit status on which slurm/job.sbatch requeues
+LOST = 76  # the wait for the other ranks ran out: it requeues a few times
 _SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
 
 received = 0  # the number of the latest signal

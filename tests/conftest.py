@@ -8,9 +8,10 @@ import pytest
 import pytorch_lightning as pl
 import torch
 
+from qmtl import interrupts
 from qmtl.cli import main
 from qmtl.cli.training import parse_job
-from tests import made_up
+from tests import made_up, wandb_server
 
 torch.set_num_threads(1)
 
@@ -59,6 +60,17 @@ def demo_run(tiny, tmp_path_factory):
     out = tmp_path_factory.mktemp("demo") / "run"
     fit(out, "--config", "demo", "--config", tiny, "--trainer.max_epochs", 3)
     return out
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """W&B's, on loopback."""
+    started = wandb_server.Server()
+    for name, value in started.environment.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(interrupts, "received", 0)
+    yield started
+    started.stop()
 
 
 def qmtl(*arguments):

@@ -1,25 +1,39 @@
-"""Signals and kills at random moments, start-up included. Too slow for `make test`.
+"""Signals, kills and outages at random moments. Too slow for `make test`.
 
-tests/cluster.sh python -m tests.stress signals    # USR1 to a two-node SLURM job
+tests/cluster.sh python -m tests.stress signals    # USR1 to a two-node SLURM job, start-up included
 python -m tests.stress kills                       # kill -9, then a full disk and a read-only one (as root)
+python -m tests.stress tracked                     # TERM and USR1 to the whole process tree, with W&B on
+python -m tests.stress outage                      # W&B's server goes away in the middle of a run
 """
 
+import itertools
+import json
+import multiprocessing
+import os
 import random
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
+from qmtl import __main__
 from qmtl.training.checkpoints import newest_checkpoint
 from tests import made_up
 from tests.conftest import start
 from tests.test_resuming import outcome
-from tests.test_slurm import ended, slurm, wait_for
+from tests.test_training import history
+from tests.waiting import ended, wait_for
+from tests.waiting import run as slurm
+from tests.wandb_server import Server
 
-TIMES = 20
+TIMES, TIMES_TRACKED = 20, 100
 
 
 def signals(folder, job):
@@ -86,8 +100,90 @@ def kills(folder, job):
         subprocess.run(["umount", str(disk)], check=False)
 
 
+def _serve(folder):
+    """The client may contact this server and nothing else."""
+    server = Server()
+    os.environ.update({f"WANDB_X_DISABLE_{probe}": "true" for probe in ("STATS", "META", "MACHINE_INFO")})
+    os.environ.update({name: str(folder / name) for name in ("NETRC", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR")})
+    os.environ.update(server.environment, WANDB_ERROR_REPORTING="false")
+    return server
+
+
+def _program(log, *arguments):
+    for stream in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT), stream)
+    sys.argv[1:] = map(str, arguments)
+    __main__.run()
+
+
+def _check_tracked(server, out, whole):
+    found = server.runs[json.loads((out / "run.json").read_text())["id"]]
+    assert outcome(out) == outcome(whole)
+    for key in ("train/loss", "val/score"):
+        assert found.series(key) == [(int(row["step"]), float(row[key])) for row in history(out) if row[key]], key
+    assert [row["_step"] for row in found.rows] == list(range(len(found.rows)))
+    assert sum("test/predictions" in row for row in found.rows) == 1
+    assert (found.endings[-1], f"model-{found.fields['name']}" in server.committed) == (0, True)
+
+
+def tracked(folder, job):
+    """Runs follow one another until the signals are used up. They are forked with the libraries already imported."""
+    server, context = _serve(folder), multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["__main__", "qmtl.jobs.attempt", "torch._dynamo"])
+    job = [*job, "--trainer.max_epochs=2", "--trainer.log_every_n_steps=1", "--wandb.project=p"]
+
+    def attempt(name, seconds=None):
+        """Whether a signal reached it."""
+        process = context.Process(target=_program, args=(folder / "log", *job, "--out", folder / name))
+        process.start()
+        process.join(seconds)
+        if not (signalled := process.is_alive()):
+            assert process.exitcode == 0, (folder / "log").read_text()[-3000:]
+            return False
+        number, root = random.choice([signal.SIGTERM, signal.SIGUSR1]), psutil.Process(process.pid)
+        for member in (root, *root.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                member.send_signal(number)
+        process.join()
+        assert process.exitcode in (0, 75, 143, -number), (folder / "log").read_text()[-3000:]
+        return signalled
+
+    attempt("warm")
+    began = time.monotonic()
+    attempt("whole")
+    usual, sent = time.monotonic() - began, 0
+    for count in itertools.count(1):
+        while not (folder / f"{count}/metrics.json").exists():
+            sent += attempt(str(count), random.uniform(0, 0.7 * usual) if sent < TIMES_TRACKED else None)
+        _check_tracked(server, folder / str(count), folder / "whole")
+        assert len(server.runs) == count + 2
+        if sent == TIMES_TRACKED:
+            break
+    saved = (folder / "log").read_text().count("Stopped by")
+    print(f"{sent} signals to {count} runs, {saved} of them in training: the same weights, and each step once in W&B")
+
+
+def outage(folder, job):
+    server, seconds = _serve(folder), {}
+    for name in ("whole", "cut"):
+        began = time.monotonic()
+        with start(*job, "--wandb.project=p", "--out", folder / name) as process:
+            if name == "cut":
+                wait_for(lambda: len(server.runs) == 2 and list(server.runs.values())[1].rows)
+                assert not (folder / "cut/metrics.json").exists(), "the run was too short"
+                server.stop()
+            said = process.communicate()[1]
+        seconds[name] = time.monotonic() - began
+        assert process.returncode == 0, said
+    assert "qmtl sync" in said
+    server.start()
+    start("sync", folder / "cut").communicate()
+    _check_tracked(server, folder / "cut", folder / "whole")
+    print(f"{seconds['cut']:.0f} s with the outage and {seconds['whole']:.0f} s without. A later sync lost nothing")
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
         table = made_up.feature_table(Path(temporary) / "table.csv", conversations=600)
         arguments = ["fit", *table, "--trainer.max_epochs=20", "--early_stopping.patience=30"]
-        {"signals": signals, "kills": kills}[sys.argv[1]](Path(temporary), arguments)
+        {one.__name__: one for one in (signals, kills, tracked, outage)}[sys.argv[1]](Path(temporary), arguments)

@@ -4,7 +4,7 @@ from qmtl import files
 
 # Each may import only from those before it.
 LAYERS = """
-errors files console interrupts hardware fast_cpu hosting names recipes quantum cognition metrics
+errors files console interrupts cluster status hardware fast_cpu hosting names recipes quantum cognition metrics
 tasks data encoders models saving inference datamodule evaluation report training parsing config jobs run studies
 api cli __main__ data_modules
 """

@@ -1,132 +1,78 @@
-"""`qmtl submit`. The tests that take `cluster` run on real slurmctld and slurmd's, which tests/cluster.sh starts."""
+"""`qmtl submit`, `qmtl status` and what a job meets on a cluster, without one. test_cluster.py has a real one."""
 
+import errno
+import fcntl
 import json
 import os
-import re
 import subprocess
-import time
-from pathlib import Path
+import sys
 
 import pytest
-import pytorch_lightning as pl
+import torch
+from filelock import FileLock
 
-from qmtl import interrupts
-from tests import made_up
-from tests.conftest import qmtl
-from tests.test_resuming import outcome
+from qmtl import files, status
+from tests.conftest import fit, qmtl
+from tests.test_resuming import interrupt
 
-
-class WaitForSignal(pl.Callback):
-    """Holds a job at step 12 once for each `hold` file that the test lays in its folder."""
-
-    def on_after_backward(self, trainer, module):
-        hold = Path(trainer.default_root_dir).parent / "hold"
-        if trainer.global_step >= 12 and trainer.is_global_zero and hold.exists():
-            hold.unlink()
-            wait_for(lambda: interrupts.received)
-
-
-def wait_for(condition, seconds=150):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.1)
-
-
-def slurm(*command):
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+SIGNALLED = "--trainer.callbacks+=tests.test_resuming.SignalAt"
 
 
 @pytest.fixture
-def cluster():
-    if not os.environ.get("QMTL_IN_NAMESPACE"):
-        pytest.skip("needs root and SLURM (Debian: slurm-wlm munge iproute2); `make test` then starts a cluster")
+def stand_in(tmp_path, monkeypatch):
+    """Puts a shell script of this name on the PATH."""
+    (folder := tmp_path / "bin").mkdir()
+    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+
+    def write(name, script):
+        (folder / name).write_text(f"#!/bin/bash\n{script}\n")
+        (folder / name).chmod(0o755)
+
+    return write
 
 
-@pytest.fixture
-def submit(cluster, capsys):
-    def run(*arguments):
-        assert qmtl("submit", *arguments) == 0
-        return re.search(r"Submitted job (\d+)", capsys.readouterr().out)[1]
-
-    return run
-
-
-def ended(job):
-    wait_for(lambda: not slurm("squeue", "-h", "-j", job))
-    return set(re.findall(r"JobState=(\w+)", slurm("scontrol", "show", "job", job)))
-
-
-def test_two_nodes_survive_the_time_limit_pre_emption_and_scancel(submit, planted, tmp_path):
-    job = [
-        "--nodes",
-        2,
-        "--",
-        "fit",
-        *planted,
-        "--trainer.max_epochs=3",
-        "--trainer.callbacks+=tests.test_slurm.WaitForSignal",
-    ]
-    assert ended(submit(*job, "--out", tmp_path / "whole")) == {"COMPLETED"}
-    out, hold = tmp_path / "it's 100% $(broken)", tmp_path / "hold"
-
-    number = submit(*job, "--out", out)
-    log = out / f"slurm-{number}.out"
-    for stops, command in enumerate([("scancel", "--batch", "--signal=USR1"), ("scontrol", "requeue"), ("scancel",)]):
-        hold.touch()
-        wait_for(lambda: not hold.exists())
-        slurm(*command, number)
-        wait_for(lambda stops=stops: log.read_text().count("Stopped by") > stops)
-    assert ended(number) == {"CANCELLED"}
-    assert re.findall(r"Resuming at step (\d+)", log.read_text()) == ["13", "14"]
-    assert ended(submit(*job, "--out", out)) == {"COMPLETED"}
-    assert outcome(out) == outcome(tmp_path / "whole")
+def test_arguments_reach_the_tasks_as_text(planted, tmp_path, stand_in, capsys):
+    out = str(tmp_path / "a 'b' \"c\" $(touch x) `y`; z\nQMTL_JOB\n")
+    options = ["--dry-run", "--gpus-per-node=a100:4", "-p", "gpu", "--setup=export SITE=here"]
+    assert qmtl("submit", *options, "--program=run 'my image' qmtl", "--", "fit", *planted, "--out", out) == 0
+    printed = capsys.readouterr().out
+    for part in ("--ntasks-per-node=4", "--gpus-per-node=a100:4", "--signal=B:USR1@120", "-p gpu"):
+        assert part in printed
+    stand_in("sbatch", 'exec bash -c "$(cat)"')
+    stand_in("srun", 'while [[ $1 = -* ]]; do shift; done; exec "$@"')
+    stand_in("run", f'printf \'%s\\0\' "$SITE" "$@" > {tmp_path}/received')
+    subprocess.run(["bash", "-c", printed], check=True, capture_output=True)
+    received = (tmp_path / "received").read_text().split("\0")
+    assert (received[:4], received[-2]) == (["here", "my image", "qmtl", "fit"], out)
 
 
-def test_a_study_of_five_folds_runs_as_a_job_array(submit, tiny, tmp_path):
-    data = [
-        "--config",
-        "mustard",
-        "--config",
-        tiny,
-        "--data.root",
-        made_up.mustard(tmp_path / "data"),
-        "--trainer.max_epochs=1",
-    ]
-    assert qmtl("prepare", *data) == 0
-    assert ended(submit("--", "study", *data, "--seeds", 1, "--out", tmp_path)) == {"COMPLETED"}
-    assert len(list(tmp_path.glob("slurm-*_*.out"))) == len(list(tmp_path.glob("runs/QPM-fold*/metrics.json"))) == 5
-    assert (tmp_path / "results.csv").exists()
+def test_a_site_file_holds_options_that_the_command_line_overrides(planted, monkeypatch, capsys):
+    monkeypatch.setenv("QMTL_SITE", str(files.shipped("slurm") / "site.yaml"))
+    assert qmtl("submit", "--dry-run", "--time=30", "--partition=debug", "--setup=mine", "--", "fit", *planted) == 0
+    command, _, script = capsys.readouterr().out.partition("\n")
+    assert "--time=30 " in command
+    assert "--partition=gpu --account=my-project --cpus-per-task=8 --partition=debug" in command  # the last counts
+    assert "module load apptainer\nmine\n" in script
+    assert "qmtl=(apptainer exec --nv" in script
 
 
-def test_arguments_reach_the_tasks_as_text(planted, tmp_path, capsys):
-    """The dry run's script is run here, with a stand-in for srun that records its arguments."""
-    out = str(tmp_path / "a 'b' \"c\" $(touch x) `y`; z")
-    options = [
-        "--dry-run",
-        "--gpus-per-node",
-        "a100:4",
-        "-p",
-        "gpu",
-        "--setup",
-        "export SITE=here",
-        "--program",
-        "run 'my image' qmtl",
-    ]
-    assert qmtl("submit", *options, "--", "fit", *planted, "--out", out) == 0
-    command, *script, _ = capsys.readouterr().out.splitlines()
-    assert all(
-        part in command for part in ("--ntasks-per-node=4", "--gpus-per-node=a100:4", "--signal=B:USR1@120", "-p gpu")
-    )
-    (tmp_path / "srun").write_text(
-        "#!/usr/bin/env python3\nimport json, os, sys\nprint(json.dumps([os.environ['SITE'], *sys.argv[2:]]))"
-    )
-    (tmp_path / "srun").chmod(0o755)
-    environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
-    received = json.loads(
-        subprocess.run(["bash", "-c", "\n".join(script)], env=environment, capture_output=True, check=True).stdout
-    )
-    assert (received[:5], received[-1]) == (["here", "run", "my image", "qmtl", "fit"], out)
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["fit", "--model.teacher=later"],
+        ["fit", "--data.val=later.csv"],
+        ["fit", "--extend=later"],
+        ["finetune", "later"],
+        ["test", "later"],
+        ["study", "--finetune=later"],
+    ],
+)
+def test_with_a_dependency_only_what_is_still_to_come_goes_unchecked(planted, refused, capsys, command):
+    job = ["--dry-run", "--", *command, *planted]
+    assert "later" in refused("submit", *job)
+    assert qmtl("submit", "--dependency=afterok:1", *job) == 0
+    assert "checked when the job starts: later" in capsys.readouterr().err
+    assert "nonsense" in refused("submit", "--dependency=afterok:1", *job, "--trainer.nonsense=1")
 
 
 @pytest.mark.parametrize(
@@ -146,3 +92,98 @@ def test_arguments_reach_the_tasks_as_text(planted, tmp_path, capsys):
 )
 def test_mistakes_are_caught_before_queueing(planted, refused, options, flags, message):
     assert message in refused("submit", "--dry-run", *options, "--", "fit", *planted, *flags)
+
+
+@pytest.fixture
+def shown(capsys):
+    def run(folder):
+        capsys.readouterr()
+        assert qmtl("status", folder) == 0
+        return " ".join(capsys.readouterr().out.split())
+
+    return run
+
+
+def test_status_follows_a_run_to_its_end(planted, tmp_path, shown, capsys):
+    job, run = [*planted, "--trainer.max_epochs=3", "--report=false", SIGNALLED], tmp_path / "runs" / "one"
+    interrupt(run, job, "step", 12)
+    assert "Running on CPU, in 32-true" in capsys.readouterr().err
+    assert f"{run} stopped epoch 2 of 3 up to 0:00:" in shown(tmp_path)
+    with FileLock(run / ".lock"):
+        assert f"{run} running epoch 2 of 3" in shown(run)
+    metrics = fit(run, *job)
+    assert f"{run} finished epoch 3 of 3 val/score {metrics['val/score']:.3f}" in shown(tmp_path)
+    assert json.loads((run / "status.json").read_text()).items() >= {"device": "CPU", "precision": "32-true"}.items()
+
+
+@pytest.mark.parametrize(
+    ("queue", "log", "expected"),
+    [
+        ("7|PENDING|Dependency", None, "is queued: Dependency"),
+        ("7|PENDING|Resources", "Job 7: started on a", "is requeued: Resources"),
+        ("7|RUNNING|None", "Job 7: started on a", " running "),
+        ("7|CANCELLED|None", "Job 7: started on a", "has stopped: cancelled"),
+        ("7|OUT_OF_MEMORY|None", "Job 7: started on a", "has failed: OUT_OF_MEMORY"),
+        ("", "qmtl: error: old\nJob 7: started on a\nqmtl: error on rank 1: new\n", "has failed: new"),
+        ("", None, "has failed: it never started"),
+    ],
+)
+def test_status_asks_slurm_and_the_log(planted, tmp_path, stand_in, shown, capsys, queue, log, expected):
+    stand_in("sbatch", "echo '7;cluster'")
+    stand_in("squeue", f"echo -n '{queue}'")
+    assert qmtl("submit", "--parsable", "--", "fit", *planted, "--out", tmp_path / "run") == 0
+    assert capsys.readouterr().out == "7\n"
+    if log:
+        (tmp_path / "run/slurm-7.out").write_text(log)
+    assert expected in shown(tmp_path)
+    assert "run/slurm-7.out" in shown(tmp_path)
+
+
+def test_status_counts_a_studys_runs_and_imports_nothing_heavy(tmp_path):
+    status.note_group(tmp_path, 3)
+    files.write_json(tmp_path / "runs/a/run.json", {"qmtl": "0.1"})
+    files.write_json(tmp_path / "runs/a/metrics.json", {"val/score": 0.5})
+    done = subprocess.run([sys.executable, "-Ximporttime", "-m", "qmtl", "status", tmp_path], capture_output=True)
+    assert b"stopped 1 of 3 runs" in b" ".join(done.stdout.split())
+    assert b"torch" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("capability", "message"),
+    [
+        (None, "has no CUDA"),
+        (RuntimeError("The NVIDIA driver on your system is too old."), "too old. For a driver before 580"),
+        ((7, 0), "no kernels for the V100. For a driver before 580 or a GPU before the T4, install torch's cu126"),
+    ],
+)
+def test_a_job_that_cannot_use_its_gpus_stops(planted, tmp_path, monkeypatch, refused, capability, message):
+    def ask(_):
+        if isinstance(capability, Exception):
+            raise capability
+        return capability
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: capability is not None)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", ask)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "V100")
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_100", "compute_120"])
+    for command in ("fit", "prepare"):
+        assert message in refused(command, *planted, "--out", tmp_path)
+    assert qmtl("prepare", *planted, "--trainer.accelerator=cpu") == 0
+
+
+def test_without_flock_a_lock_still_excludes_and_does_not_outlive_its_holder(tmp_path, monkeypatch):
+    def lacking(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", lacking)
+    monkeypatch.setattr(files, "LEASE_SECONDS", 0.3)
+    (alias := tmp_path / "alias").symlink_to(tmp_path)
+    marker = files.lease_path(tmp_path / "lock")
+    with files.locked(tmp_path / "lock"):
+        with pytest.raises(TimeoutError), files.locked(alias / "lock", timeout=0):
+            pass
+        left_by_a_kill = marker.read_bytes()  # its process seems alive, as one on another host must
+    marker.write_bytes(left_by_a_kill)
+    with files.locked(tmp_path / "lock", timeout=3):
+        assert marker.read_bytes() != left_by_a_kill

@@ -3,6 +3,7 @@
 import gc
 import importlib.util
 import os
+import re
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
@@ -19,8 +20,11 @@ COMMANDS = {
     "predict": ("predict", "label texts, conversations, images and clips"),
     "push": ("push", "upload a model to Hugging Face"),
     "study": ("study", "compare recipes over seeds and folds, beside baselines"),
+    "sweep": ("sweep", "run trials of a W&B sweep"),
     "compare": ("compare", "give the paired differences between finished runs"),
     "submit": ("submit", "queue any of these on SLURM"),
+    "status": ("status", "show how runs, studies and sweeps stand"),
+    "sync": ("sync", "send W&B what it still lacks of a run"),
     "list": ("listing", "show the recipes and released models"),
 }
 USAGE = "\n".join(
@@ -30,6 +34,7 @@ USAGE = "\n".join(
         "\n`qmtl COMMAND --help` lists a command's options. To start: qmtl fit --config demo",
     ]
 )
+_NO_ANSWER = r"^Dist(Store|Network)Error|(?i:gloo.*(timed out|timeout|no route to host|unreachable))"
 
 
 @contextmanager
@@ -77,7 +82,10 @@ def main(arguments: Sequence[str]) -> int:
             print(f"qmtl: error{where}: {error}", file=sys.stderr)
         elif "Connection closed by peer" in str(error) or "Connection reset by peer" in str(error):
             print(f"qmtl: error{where}: another rank has died; if it printed nothing, it was killed", file=sys.stderr)
+        elif isinstance(error, RuntimeError) and re.search(_NO_ANSWER, repr(error)):
+            print(f"qmtl: error{where}: the other ranks do not answer: {str(error).splitlines()[0]}", file=sys.stderr)
+            return interrupts.LOST
         else:
-            print(f"qmtl: unexpected error{where}\n{traceback.format_exc()}", file=sys.stderr)
+            print(f"qmtl: unexpected error{where}: {error!r:.200}\n{traceback.format_exc()}", file=sys.stderr)
         return 1
     return 0

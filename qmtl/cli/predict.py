@@ -13,7 +13,7 @@ from qmtl.errors import UserError
 from qmtl.names import fold
 
 
-def _parse(arguments: list[str]) -> argparse.Namespace:
+def parse_predict(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser("qmtl predict", description="Print a prediction for each row, as JSON Lines.")
     parser.add_argument("model", help="a released model's name, a model folder or a Hugging Face repository")
     parser.add_argument(
@@ -60,7 +60,7 @@ def check_predict(arguments: list[str]) -> None:
     from qmtl.data.dialogues import Table
     from qmtl.saving.format import SavedModel
 
-    options = _parse(arguments)
+    options = parse_predict(arguments)
     saved = SavedModel.read(options.model).with_encoders(options.encoders)
     saved.locate_encoders()
     if options.file is not None:
@@ -69,7 +69,7 @@ def check_predict(arguments: list[str]) -> None:
 
 
 def predict_command(arguments: list[str]) -> None:
-    options = _parse(arguments)
+    options = parse_predict(arguments)
     with importing():
         predictor = load(options.model, options.device, options.encoders)
     if options.text:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from qmtl import console
 from qmtl.cli.training import parse_config
+from qmtl.config import RunConfig
 from qmtl.errors import UserError
 from qmtl.evaluation import baselines
 from qmtl.hosting import tidily
@@ -48,12 +49,17 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def parse_study(arguments: list[str]) -> Study:
+def parse_shared(arguments: list[str]) -> tuple[RunConfig, int]:
+    """What all of a study's runs have in common, and the number of its seeds."""
     options, shared = _parser().parse_known_args(arguments)
     config = replace(parse_config("study", shared), start=options.finetune)
-    config = config.but(overrides=[("out", options.out)] if options.out else [])
+    return config.but(overrides=[("out", options.out)] if options.out else []), options.seeds
+
+
+def parse_study(arguments: list[str]) -> Study:
+    options, (config, seeds) = _parser().parse_known_args(arguments)[0], parse_shared(arguments)
     grid, dims = dict(map(_grid_axis, options.grid)), options.dims if options.incompatibility else None
-    return plan(config, options.seeds, options.compare, grid, options.baselines, dims)
+    return plan(config, seeds, options.compare, grid, options.baselines, dims)
 
 
 def _grid_axis(text: str) -> tuple[str, list[str]]:

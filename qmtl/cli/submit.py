@@ -1,6 +1,7 @@
 """`qmtl submit`: check a job, then queue it on SLURM through slurm/job.sbatch."""
 
 import argparse
+import os
 import re
 import shlex
 import shutil
@@ -8,19 +9,21 @@ import subprocess
 import sys
 from pathlib import Path
 
-from qmtl import console, files
-from qmtl.errors import UserError
-from qmtl.hosting import tidily
+import yaml
 
-SUBMITTABLE = ("fit", "finetune", "test", "prepare", "study", "predict")
+from qmtl import console, files, status
+from qmtl.cli.checking import checked
+from qmtl.errors import UserError
+
+SUBMITTABLE = ("fit", "finetune", "test", "prepare", "study", "sweep", "predict")
 # Options that the template or the checks depend on, and what to use instead.
 _TAKEN = {
     "--ntasks": "--tasks-per-node",
     "-n": "--tasks-per-node",
     "--signal": "--grace",
     "--wrap": "--setup",
-    "--array": "a study",
-    "-a": "a study",
+    "--array": "a study or a sweep",
+    "-a": "a study or a sweep",
     "--chdir": "cd",
     "-D": "cd",
     "--gpus": "--gpus-per-node",
@@ -52,13 +55,20 @@ def _parser() -> argparse.ArgumentParser:
         "--program", metavar="WORDS", help="what starts qmtl, such as 'apptainer exec --nv qmtl.sif qmtl'"
     )
     parser.add_argument("--output", "-o", help="the log file; by default, in the run's folder")
+    parser.add_argument(
+        "--dependency", "-d", metavar="afterok:ID", help="wait for other jobs; what they produce is checked after them"
+    )
+    parser.add_argument("--at-once", type=int, metavar="N", help="the most runs of a study or a sweep at one time")
+    parser.add_argument("--site", metavar="FILE", help="a cluster's own options, in YAML; by default, $QMTL_SITE")
+    parser.add_argument("--parsable", action="store_true", help="print only the job's id")
     parser.add_argument("--dry-run", action="store_true", help="check the job, and print it without queueing it")
     return parser
 
 
 def submit_command(arguments: list[str]) -> None:
     divide = arguments.index("--") if "--" in arguments else len(arguments)
-    options, passed_on = _parser().parse_known_args(arguments[:divide])
+    site = _parser().parse_known_args(arguments[:divide])[0].site or os.environ.get("QMTL_SITE")
+    options, passed_on = _parser().parse_known_args([*(_site_options(site) if site else []), *arguments[:divide]])
     command = arguments[divide + 1 :]
     if not command or command[0] not in SUBMITTABLE:
         raise UserError(f"after `--`, give the command to queue: {', '.join(SUBMITTABLE)}")
@@ -69,36 +79,62 @@ def submit_command(arguments: list[str]) -> None:
         raise UserError("sbatch is not on the PATH: run this on a cluster's login node, or pass --dry-run")
     tasks = _tasks_per_node(options, passed_on)
     _check_time(options.time, options.grace)
-    command, folder, array = _checked(command, options.nodes, tasks)
+    folder, array = checked(command, options.nodes, tasks, waits=bool(options.dependency))
+    command += ["--out", str(folder)] if folder else []
 
     pattern = "slurm-%A_%a.out" if array else "slurm-%j.out"
-    log = options.output or str(folder.absolute()).replace("%", "%%") + f"/{pattern}"
-    sbatch = [
-        "sbatch",
-        "--parsable",
-        f"--nodes={options.nodes}",
-        f"--ntasks-per-node={tasks}",
-        f"--signal=B:USR1@{options.grace}",
-    ]
-    sbatch += [f"--job-name=qmtl-{command[0]}", f"--output={log}"]
-    sbatch += [
-        f"--{name}={value}"
-        for name, value in (("time", options.time), ("gpus-per-node", options.gpus_per_node), ("array", array))
-        if value
-    ]
+    log = options.output or str((folder or Path()).absolute()).replace("%", "%%") + f"/{pattern}"
+    chosen = {
+        "nodes": options.nodes,
+        "ntasks-per-node": tasks,
+        "signal": f"B:USR1@{options.grace}",
+        "job-name": f"qmtl-{command[0]}",
+        "output": log,
+        "time": options.time,
+        "gpus-per-node": options.gpus_per_node != "0" and options.gpus_per_node,
+        "array": array and f"0-{array - 1}" + (f"%{options.at_once}" if options.at_once else ""),
+        "dependency": options.dependency,
+        "kill-on-invalid-dep": options.dependency and "yes",  # or it would wait for ever behind a job that failed
+    }
+    sbatch = ["sbatch", "--parsable", *(f"--{name}={value}" for name, value in chosen.items() if value), *passed_on]
     program = shlex.split(options.program) if options.program else [sys.executable, "-m", "qmtl"]
     script = _script(program, options.setup, command)
     if options.dry_run:
-        print(f"{shlex.join([*sbatch, *passed_on])} <<'QMTL_JOB'\n{script}QMTL_JOB")
+        end = "QMTL_JOB"
+        while end in script:
+            end += "_"
+        print(f"{shlex.join(sbatch)} <<'{end}'\n{script}{end}")
         return
-    folder.mkdir(parents=True, exist_ok=True)
-    result = subprocess.run([*sbatch, *passed_on], input=script, text=True, capture_output=True, check=False)
+    if folder:
+        folder.mkdir(parents=True, exist_ok=True)
+    result = subprocess.run(sbatch, input=script, text=True, capture_output=True, check=False)
     if not (job := re.match(r"\d+", result.stdout)):
         raise UserError(f"sbatch did not queue the job: {result.stderr.strip()}")
-    print(f"Submitted job {job[0]}")
-    print("Log: " + re.sub("%[%jAa]", lambda match: {"%%": "%", "%a": "*"}.get(match[0], job[0]), log))
+    log = re.sub("%[%jAa]", lambda match: {"%%": "%", "%a": "*"}.get(match[0], job[0]), log)
+    if folder:
+        runs = {"runs": array} if array else {}
+        status.note(folder, state="queued", job=job[0], log=str(Path(log).absolute()), **runs)
+    print(job[0] if options.parsable else f"Submitted job {job[0]}\nLog: {log}")
     if result.stderr.strip():
         console.say(result.stderr.strip())
+
+
+def _site_options(name: str) -> list[str]:
+    try:
+        site = yaml.load(Path(name).expanduser().read_bytes(), yaml.BaseLoader)  # all text: 4:00:00 is no number
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"cannot read the site file {name}: {' '.join(str(error).split())}") from error
+    if not isinstance(site, dict):
+        raise UserError(f"{name} must hold options, one to a line, as in `partition: gpu`")
+    options = []
+    for key, values in site.items():
+        option = "--" + key.lstrip("-").replace("_", "-")
+        for value in values if isinstance(values, list) else [values]:
+            if not isinstance(value, str):
+                raise UserError(f"{name}: {key} must be text. Put quotes around a line that holds a colon")
+            if value.lower() != "false":
+                options.append(option if value.lower() in ("true", "") else f"{option}={value}")
+    return options
 
 
 def _script(program: list[str], setup: list[str], command: list[str]) -> str:
@@ -115,7 +151,7 @@ def _script(program: list[str], setup: list[str], command: list[str]) -> str:
 
 
 def _tasks_per_node(options: argparse.Namespace, passed_on: list[str]) -> int:
-    gres = re.search(r"--gres[= ]\S*?gpu(?::[a-zA-Z][^:,\s]*)?(?::(\d+))?", " ".join(passed_on))
+    gres = re.search(r".*--gres[= ]\S*?gpu(?::[a-zA-Z][^:,\s]*)?(?::(\d+))?", " ".join(passed_on))
     count = options.gpus_per_node.rpartition(":")[2] if options.gpus_per_node else (gres[1] or "1") if gres else "0"
     if not count.isdecimal():
         raise UserError(f"--gpus-per-node is {options.gpus_per_node!r}: write it as 4 or a100:4")
@@ -139,30 +175,3 @@ def _check_time(limit: str | None, grace: int) -> None:
         raise UserError(
             f"--time {limit} leaves no time to work before the job saves: raise it, or lower --grace ({grace} s)"
         )
-
-
-def _checked(command: list[str], nodes: int, tasks: int) -> tuple[list[str], Path, str | None]:
-    """The command with its folder made explicit, that folder, and a study's array indices."""
-    name, arguments = command[0], command[1:]
-    if name in ("study", "predict") and nodes * tasks > 1:
-        raise UserError(f"each job of `{name}` is one task: leave out --nodes, and ask for one GPU at most")
-    if name == "predict":
-        from qmtl.cli.predict import check_predict
-
-        check_predict(arguments)
-        return command, Path(), None
-    if name == "study":
-        from qmtl.cli.study import parse_study
-
-        with tidily():
-            study = parse_study(arguments)
-            study.check()
-        return [*command, "--out", str(study.out)], study.out, f"0-{len(study.runs) - 1}"
-    from qmtl.cli.training import parse_job
-    from qmtl.training.launch import check_layout
-
-    with tidily():
-        job = parse_job(name, [argument for argument in arguments if argument != "--download-only"])
-        check_layout(job.trainer_options, nodes, tasks)
-        job.check()
-    return (command, Path(), None) if name == "prepare" else ([*command, "--out", str(job.out)], job.out, None)

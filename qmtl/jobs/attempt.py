@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.loggers import Logger
 
 from qmtl import console, files, interrupts
 from qmtl.errors import UserError
@@ -25,7 +24,7 @@ from qmtl.training.evaluator import Evaluator
 from qmtl.training.folder import flatten
 from qmtl.training.logs import History
 from qmtl.training.panels import closing_panels
-from qmtl.training.progress import Progress, Stopwatch
+from qmtl.training.progress import Progress, Standing, Stopwatch
 
 
 def run_job(job: Job) -> dict[str, float]:
@@ -71,15 +70,15 @@ class _Attempt:
     def __init__(self, job: Job) -> None:
         self.job, self.data = job, job.data
         self.history, self.stopwatch = History(job.out / "metrics.csv"), Stopwatch()
-        self.tracked: list[Logger] = []
-        self.held = ExitStack()
+        self.tracked: list[tracking.Tracker] = []
+        self.standing, self.held = Standing(job.out, job.best), ExitStack()
         callbacks = [_OnceRanksExist(self._begin), StopDuringEvaluation(), self.stopwatch]
         if job.trainer_options["enable_progress_bar"] is not False:
             callbacks.append(Progress())
         if not job.scoring_only:
             origin, minutes = job.origin.path / "checkpoints" if job.origin else None, job.asked["checkpoint_minutes"]
             saving = Checkpoints(job.out / "checkpoints", minutes, job.validations.due, job.best, self.history, origin)
-            callbacks += [job.validations, job.best, saving]
+            callbacks += [job.validations, job.best, saving, self.standing]
         self.trainer = launch.make_trainer(job.trainer_options, job.out, callbacks, tuned=job.data.encoders.tuned)
 
     def command_for_other_ranks(self) -> list[str]:
@@ -97,7 +96,7 @@ class _Attempt:
         return [*verb, f"--config={job.out / 'config.yaml'}", f"--out={job.out}"]
 
     def run(self) -> dict[str, float]:
-        with self.held:
+        with self.held, self.standing.noted(self.trainer):
             saved = self.job.tested or self._train()
             final = _Final(
                 saved, None if self.job.tested else self.job.module.leanings, self.trainer.strategy.root_device
@@ -152,5 +151,5 @@ class _Attempt:
         for logger in self.tracked:
             panels = closing_panels(last, metrics, self.data.corpus[last.split].turns if job.wandb.text else ())
             model = None if job.scoring_only else job.out / "model"
-            tracking.publish(logger.experiment, panels, metrics, model)  # type: ignore[attr-defined]
+            logger.publish(panels, metrics, model)
         files.write_json(job.out / "metrics.json", metrics)

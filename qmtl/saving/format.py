@@ -18,7 +18,7 @@ from qmtl.encoders.pinning import shareable
 from qmtl.encoders.settings import ENCODED
 from qmtl.errors import UserError
 from qmtl.models.model import Model, ModelSpec
-from qmtl.saving import migrations
+from qmtl.saving import artifacts, migrations
 from qmtl.tasks.calibration import Calibration
 
 CONFIG, WEIGHTS, CARD = "config.json", "model.safetensors", "README.md"
@@ -97,7 +97,7 @@ class SavedModel:
 
 
 def locate(model: str | Path) -> Path:
-    path = Path(model).expanduser()
+    path = artifacts.download(str(model)) if str(model).startswith(artifacts.PREFIX) else Path(model).expanduser()
     for folder in (
         (files.RELEASED / model, path, path / "model") if str(model) in files.released() else (path, path / "model")
     ):

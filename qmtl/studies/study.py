@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock, Timeout
 
-from qmtl import console
+from qmtl import cluster, console, files, status
 from qmtl.config import RunConfig
 from qmtl.data.corpus import Corpus
 from qmtl.data.schema import SplitName
@@ -23,7 +22,7 @@ from qmtl.evaluation import baselines
 from qmtl.evaluation.predictions import Predictions
 from qmtl.jobs.attempt import run_job
 from qmtl.jobs.job import Job
-from qmtl.training import launch, summary
+from qmtl.training import summary
 from qmtl.training.folder import RunFolder, flatten
 
 Fold = int | None
@@ -108,7 +107,8 @@ class Study:
         data = self.data(self.arms[0], self.folds[0])
         summary.describe_labels(data.corpus, ["train"])
         summary.describe_coverage(data)
-        for arm, fold, seed in self.runs[launch.array_share()]:
+        status.note_group(self.out, len(self.runs))
+        for arm, fold, seed in cluster.own_share(self.runs):
             self._finish(arm, fold, {self.folder(arm, fold, seed): {**self.chosen(arm, fold), "seed_everything": seed}})
         return all(RunFolder(self.folder(*run)).metrics() for run in self.runs)
 
@@ -176,11 +176,11 @@ class Study:
         while waiting:
             for folder, settings in list(waiting.items()):
                 try:
-                    with FileLock(self.out / "locks" / folder.name, timeout=0):
+                    with files.locked(self.out / "locks" / folder.name, timeout=0):
                         done_before = RunFolder(folder).metrics() is not None
                         with console.quiet():
                             metrics = run_job(self._job(arm, fold, {**settings, "out": folder}))
-                except Timeout:
+                except TimeoutError:
                     continue
                 console.say(
                     f"{folder.name}: val/score {metrics['val/score']:.3f}" + " (already finished)" * done_before

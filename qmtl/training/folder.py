@@ -3,14 +3,13 @@
 import json
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 
-from qmtl import __version__, console, files
+from qmtl import __version__, cluster, console, files
 from qmtl.errors import UserError
 from qmtl.saving import migrations
 
@@ -87,26 +86,26 @@ class RunFolder:
         if console.rank() != 0:
             yield
             return
-        lock = FileLock(self.path / ".lock", timeout=3)
-        try:
-            lock.acquire()
-        except Timeout as error:
-            raise UserError(f"another job is writing {self.path}: wait for it, or choose another --out") from error
-        except OSError as error:
-            raise UserError(f"cannot write {self.path}: {error.strerror}") from error
-        try:
+        # A requeued job's last attempt may live on, cut off from SLURM, until its wait for the other ranks runs out.
+        patience = cluster.timeout() if cluster.requeued() else 3
+        with ExitStack() as held:
+            try:
+                held.enter_context(files.locked(self.path / ".lock", patience))
+            except TimeoutError as error:
+                raise UserError(f"another job is writing {self.path}: wait for it, or choose another --out") from error
+            except OSError as error:
+                raise UserError(f"cannot write {self.path}: {error.strerror}") from error
             self.check(settings, identities)
             if self.metrics() is not None:
                 raise UserError(f"another job has just finished {self.path}")
             about = {"id": uuid.uuid4().hex[:12], "begun_in_format": migrations.FORMAT}
-            about = {key: self.about().get(key, value) for key, value in about.items()}
+            if self.has_progress() or not self.changes(settings, limits_may_rise=True):  # else it is another run
+                about = {key: self.about().get(key, value) for key, value in about.items()}
             files.write_json(
                 self.path / "run.json", {"format": migrations.FORMAT, "qmtl": __version__, **about, **identities}
             )
             files.write(self.path / "config.yaml", yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True))
             yield
-        finally:
-            lock.release()
 
     def _read(self, name: str, parse: Callable[[bytes], Any]) -> Any:
         try:

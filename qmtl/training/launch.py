@@ -9,12 +9,12 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.plugins.environments import LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
-from pytorch_lightning.strategies import DDPStrategy
+from pytorch_lightning.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
-from qmtl import hardware
+from qmtl import cluster, hardware
 from qmtl.errors import UserError, check_range
+from qmtl.training.rendezvous import Ranks, SlurmStep
 
 _HANDLED_ELSEWHERE = ("limit_train_batches", "val_check_interval", "fast_dev_run")
 
@@ -47,19 +47,9 @@ def planned_device(options: Mapping[str, Any]) -> torch.device:
 
 def job_stamp() -> str:
     """Names a new folder. A launcher's ranks agree on it, and a requeued job finds its folder again."""
-    if "SLURM_JOB_ID" in os.environ and (
-        os.environ.get("QMTL_BATCH_JOB") or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
-    ):
+    if "SLURM_JOB_ID" in os.environ and (os.environ.get("QMTL_BATCH_JOB") or cluster.tasks() > 1):
         return os.environ["SLURM_JOB_ID"]
     return os.environ.get("TORCHELASTIC_RUN_ID") or f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
-
-
-def array_share() -> slice:
-    """Which of a study's runs are this process's: its own in a job array, and otherwise all."""
-    if not (os.environ.get("QMTL_BATCH_JOB") and "SLURM_ARRAY_TASK_ID" in os.environ):
-        return slice(None)
-    index = int(os.environ["SLURM_ARRAY_TASK_ID"]) - int(os.environ["SLURM_ARRAY_TASK_MIN"])
-    return slice(index, None, int(os.environ["SLURM_ARRAY_TASK_COUNT"]))
 
 
 def check_layout(options: Mapping[str, Any], nodes: int, tasks_per_node: int) -> None:
@@ -75,11 +65,8 @@ def check_layout(options: Mapping[str, Any], nodes: int, tasks_per_node: int) ->
 
 def make_trainer(options: Mapping[str, Any], folder: Path, callbacks: list[pl.Callback], *, tuned: bool) -> pl.Trainer:
     options = {name: value for name, value in options.items() if name not in _HANDLED_ELSEWHERE}
-    on_gpu = options["accelerator"] in ("gpu", "cuda") or (
-        options["accelerator"] == "auto" and torch.cuda.is_available()
-    )
-    if on_gpu and not torch.cuda.is_available():
-        raise UserError("trainer.accelerator asks for a GPU, and torch finds none")
+    if on_gpu := options["accelerator"] in ("gpu", "cuda") or planned_device(options).type == "cuda":
+        hardware.check_gpus()
     options["accelerator"] = "cuda" if on_gpu else "cpu"
     if options["precision"] is None:
         half = tuned and hardware.has_bfloat16(torch.device(options["accelerator"]))
@@ -91,13 +78,12 @@ def make_trainer(options: Mapping[str, Any], folder: Path, callbacks: list[pl.Ca
         environment = TorchElasticEnvironment()
         options["devices"] = int(os.environ["LOCAL_WORLD_SIZE"])
         options["num_nodes"] = int(os.environ["WORLD_SIZE"]) // options["devices"]
-    elif (tasks := int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))) > 1:  # set by srun, and not in a bare batch script
+    elif (tasks := cluster.tasks()) > 1:
         nodes = int(os.environ["SLURM_STEP_NUM_NODES"])
         if os.environ["SLURM_STEP_TASKS_PER_NODE"].split("(")[0] != str(tasks // nodes) or tasks % nodes:
             raise UserError(f"SLURM's {tasks} tasks are not spread evenly over {nodes} nodes: set --ntasks-per-node")
         check_layout(options, nodes, tasks // nodes)
-        os.environ["SLURM_NTASKS_PER_NODE"] = str(tasks // nodes)
-        environment = SLURMEnvironment(auto_requeue=False)  # its requeueing saves inside a signal handler
+        environment = SlurmStep(tasks // nodes)
         options |= {"devices": tasks // nodes, "num_nodes": nodes}
     elif options["num_nodes"] > 1:
         raise UserError(
@@ -106,9 +92,7 @@ def make_trainer(options: Mapping[str, Any], folder: Path, callbacks: list[pl.Ca
     elif options["devices"] == "auto":
         options["devices"] = 1
     several = options["devices"] not in (1, "1") or options["num_nodes"] > 1
-    # Looking for unused parameters also stops DDP from regrouping its buckets after the first step, which would
-    # change the order of the sums, and so the last bits, of a resumed run.
-    options["strategy"] = DDPStrategy(find_unused_parameters=True, broadcast_buffers=False) if several else "auto"
+    options["strategy"] = Ranks() if several else "auto"
     own = [options["callbacks"]] if isinstance(options["callbacks"], pl.Callback) else options["callbacks"] or []
     options |= {"callbacks": [*callbacks, *own], "enable_progress_bar": False, "logger": options["logger"] or False}
     try:

@@ -2,36 +2,30 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from qmtl.data.schema import Turn
 from qmtl.evaluation.predictions import Predictions
 from qmtl.report.charts import heat_map
+from qmtl.training.tracking import Panel
 
 TABLE_ROWS = 10_000  # for each task
 
 
-def closing_panels(predictions: Predictions, metrics: Mapping[str, float], turns: Sequence[Turn]) -> dict[str, Any]:
+def closing_panels(predictions: Predictions, metrics: Mapping[str, float], turns: Sequence[Turn]) -> dict[str, Panel]:
     """Without `turns`, an item is known only by its place in the split."""
-    import wandb
-
     split, tasks = predictions.split, [task.name for task in predictions.tasks]
-    panels: dict[str, Any] = {}
+    panels: dict[str, Panel] = {}
     if any("/qre/" in key for key in metrics):
         matrix = np.array([[metrics.get(f"{split}/qre/{first}_to_{second}", 0) for second in tasks] for first in tasks])
-        panels[f"{split}/qre_heat_map"] = wandb.Html(heat_map(matrix, tasks, "measured first", "measured second"))
+        panels[f"{split}/qre_heat_map"] = "html", {"data": heat_map(matrix, tasks, "measured first", "measured second")}
     rows = []
     for part in predictions.headline_parts:
         task = part.task
         if task.exclusive:
-            panels[f"{split}/{part.name}/confusion"] = wandb.plot.confusion_matrix(
-                y_true=part.targets.tolist(),
-                preds=part.decisions.tolist(),
-                class_names=list(task.classes),
-                title=part.name,
-            )
+            decided = {"y_true": part.targets.tolist(), "preds": part.decisions.tolist(), "class_names": task.classes}
+            panels[f"{split}/{part.name}/confusion"] = "confusion", decided | {"title": part.name}
         gold, predicted = (task.decode(column[:TABLE_ROWS]) for column in (part.targets, part.decisions))
         items = zip(
             part.rows.tolist(), gold, predicted, task.surprise(part.values, part.targets).tolist(), strict=False
@@ -41,4 +35,4 @@ def closing_panels(predictions: Predictions, metrics: Mapping[str, float], turns
             shown = (answer if isinstance(answer, str) else json.dumps(answer) for answer in answers)
             rows.append([part.name, *identity, *shown, surprise])
     columns = ["task", *(["id", "text"] if turns else ["turn"]), "label", "predicted", "nll"]
-    return panels | {f"{split}/predictions": wandb.Table(columns, data=rows)}
+    return panels | {f"{split}/predictions": ("table", {"columns": columns, "data": rows})}
