@@ -11,7 +11,7 @@ import qmtl as package
 from qmtl import files
 from qmtl.encoders.tuned import TunedText
 from qmtl.errors import UserError
-from qmtl.inference import predictor
+from qmtl.inference import base
 from qmtl.saving.format import SavedModel, _checksum
 from tests import made_up
 from tests.conftest import fit, qmtl, start
@@ -79,7 +79,7 @@ def test_a_subset_of_modalities_and_explanations(model):
 
 
 def test_interleaved_conversations_come_back_in_order(model, monkeypatch):
-    monkeypatch.setattr(predictor, "_TURNS_AT_ONCE", 2)
+    monkeypatch.setattr(base, "_TURNS_AT_ONCE", 2)
     rows = [
         {"id": f"r{n}", "text": made_up.sentence(np.random.default_rng(n)), "conversation": "ababcdcd"[n]}
         for n in range(8)

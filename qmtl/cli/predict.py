@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,16 @@ from qmtl.cli import importing
 from qmtl.errors import UserError
 from qmtl.names import fold
 
+STDIN = "-"
+
 
 def parse_predict(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser("qmtl predict", description="Print a prediction for each row, as JSON Lines.")
     parser.add_argument("model", help="a released model's name, a model folder or a Hugging Face repository")
     parser.add_argument(
-        "file", nargs="?", help="a table with text, and optionally id, conversation, speaker, audio, image, video"
+        "file",
+        nargs="?",
+        help="a table with text, and optionally id, conversation, speaker and media; or - for stdin",
     )
     parser.add_argument(
         "--text", action="append", help="a text to label, in place of a file; repeat it for a conversation"
@@ -45,7 +50,7 @@ def parse_predict(arguments: list[str]) -> argparse.Namespace:
     options = parser.parse_intermixed_args(arguments)
     if (options.file is None) == (options.text is None):
         parser.error("give either a file or --text")
-    if options.file is not None and not Path(options.file).exists():
+    if options.file not in (None, STDIN) and not Path(options.file).exists():
         raise UserError(f"{options.file} does not exist")
     if any(("=" in task) != (options.file is None) for task in options.given):
         parser.error("--given takes TASK with a file, and TASK=LABEL with --text")
@@ -63,14 +68,17 @@ def check_predict(arguments: list[str]) -> None:
     options = parse_predict(arguments)
     saved = SavedModel.read(options.model).with_encoders(options.encoders)
     saved.locate_encoders()
-    if options.file is not None:
+    if options.file not in (None, STDIN):
         columns = Columns.for_model(options.columns, saved.spec.widths, list(map(fold, options.given)))
         Table(options.file, columns, options.encoding, widths=saved.spec.widths)
 
 
 def predict_command(arguments: list[str]) -> None:
     options = parse_predict(arguments)
+    live = options.file == STDIN
     with importing():
+        from qmtl.inference.lines import rows_of_lines
+
         predictor = load(options.model, options.device, options.encoders)
     if options.text:
         given = dict(pair.split("=", 1) for pair in options.given)  # they describe the last turn
@@ -78,12 +86,17 @@ def predict_command(arguments: list[str]) -> None:
         rows[-1] |= given
         predictions = iter((predictor.explain if options.explain else predictor.predict)(rows, given=given))
     else:
-        predictions = predictor.stream(
-            options.file, options.columns, given=options.given, explain=options.explain, encoding=options.encoding
+        source = (
+            rows_of_lines(sys.stdin.buffer, predictor.request(options.columns).columns, options.encoding)
+            if live
+            else options.file
         )
-    with console.progress("Predicting", None, "row", shown=options.file is not None) as bar:
+        predictions = predictor.stream(
+            source, options.columns, given=options.given, explain=options.explain, encoding=options.encoding
+        )
+    with console.progress("Predicting", None, "row", shown=options.file is not None and not live) as bar:
         for prediction in predictions:
-            print(json.dumps(prediction))
+            print(json.dumps(prediction), flush=live)
             bar.update()
 
 

@@ -42,6 +42,7 @@ class Table:
     Args:
         group_by: A role or a column whose values are the dialogues' `groups`.
         widths: Of the features, if a model has fixed them. A feature's column may then be absent.
+        before: How many rows came before these, from which their numbers go on.
     """
 
     def __init__(
@@ -51,8 +52,9 @@ class Table:
         encoding: str | None = None,
         group_by: Column | None = None,
         widths: Mapping[str, int] | None = None,
+        before: int = 0,
     ) -> None:
-        self.source, self.columns, self.encoding = source, columns, encoding
+        self.source, self.columns, self.encoding, self.before = source, columns, encoding, before
         group_by = fold(group_by) if isinstance(group_by, str) else group_by
         path = Path(source) if isinstance(source, str | Path) else None
         self.name, self.folder = (str(path), path.absolute().parent) if path else ("input", Path.cwd())
@@ -71,7 +73,7 @@ class Table:
     def rows(self) -> Iterable[Row]:
         if self._rows is not None:
             return self._rows
-        return read_table(self.source, self.required, self.columns.content, self.encoding)
+        return read_table(self.source, self.required, self.columns.content, self.encoding, self.before)
 
     @property
     def inputs(self) -> list[Column]:
@@ -127,7 +129,7 @@ class Table:
 
     def _divide(self) -> list[list[int]]:
         """The places of each conversation's rows, in the order of its turns."""
-        keys = [(self._key(row), self._number(row)) for row in self.rows()]
+        keys = [(self.key(row), self._number(row)) for row in self.rows()]
         if "turn" in self.roles and not {"conversation", "context"} & self.roles.keys():
             # Numbers alone mark conversations if they count up and start again.
             steps = [after - before for (_, before), (_, after) in pairwise(keys) if None not in (before, after)]
@@ -151,7 +153,7 @@ class Table:
             )
         return parts
 
-    def _key(self, row: Row) -> tuple[Hashable, ...]:
+    def key(self, row: Row) -> tuple[Hashable, ...]:
         """What the rows of one conversation share: nothing, for a row that is a conversation of its own."""
         if row.nested:
             return (row.number,)
@@ -193,7 +195,7 @@ class Table:
             return str(self.folder / path.replace("\\", "/")) if path else None
 
         turn = Turn(
-            self._text(row, "id") or str(place),
+            self._text(row, "id") or str(self.before + place),
             clean(self._text(row, "text")),
             sys.intern(clean(self._text(row, "speaker"))),
             locate("audio"),

@@ -24,6 +24,12 @@ class Stream:
         spans = [(block, 0, len(array)) for block, array in enumerate(arrays)]
         return cls(arrays, np.array(spans, np.int64).reshape(-1, 3), width)
 
+    @classmethod
+    def where(cls, vectors: np.ndarray, present: np.ndarray) -> "Stream":
+        """One of these vectors for each turn that is marked."""
+        starts = np.arange(len(vectors))
+        return cls([vectors], np.stack([0 * starts, starts, starts + present], axis=1), vectors.shape[1])
+
     @cached_property
     def counts(self) -> np.ndarray:
         return self.spans[:, 2] - self.spans[:, 1]

@@ -69,15 +69,20 @@ class Row(NamedTuple):
 
 
 def read_table(
-    source: Source, required: Collection[Column] = (), any_of: Collection[Column] = (), encoding: str | None = None
+    source: Source,
+    required: Collection[Column] = (),
+    any_of: Collection[Column] = (),
+    encoding: str | None = None,
+    before: int = 0,
 ) -> Iterator[Row]:
     """Stream the rows that are not blank. The header is the first row with all `required` columns and `any_of`.
 
     `source` is a file, or a table in memory: a DataFrame, a `datasets.Dataset`, or mappings or texts, one for each row.
-    A file needs no header if all the `required` columns are positions.
+    A file needs no header if all the `required` columns are positions. Rows in memory are numbered from `before`.
     """
     if not isinstance(source, str | Path):
-        return _Header("input", frozenset(required), frozenset(any_of)).records(records.held_records(source))
+        numbered = ((before + number, record) for number, record in records.held_records(source))
+        return _Header("input", frozenset(required), frozenset(any_of)).records(numbered)
     path, header = Path(source), _Header(str(source), frozenset(required), frozenset(any_of))
     if not path.exists():
         raise UserError(f"{path} does not exist")

@@ -7,7 +7,7 @@ to a few values, because kernels are planned anew for each shape.
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -103,17 +103,20 @@ def attention(
     bias: Tensor | None,
     *,
     layout: Layout | None = None,
+    attend: Callable[[Tensor, Tensor, Tensor, float, int | None], Tensor] | None = None,
     scaling: float | None = None,
     sliding_window: int | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """transformers' attention interface. Without a layout, every token sees its whole row, under the bias."""
+    """transformers' attention interface. With no layout or `attend`, a token sees its whole row, under the bias."""
     if other := [name for name in ("softcap", "s_aux", "position_bias") if options.get(name) is not None]:
         raise ValueError(f"its attention takes a {other[0]}")
     scale = scaling or query.shape[-1] ** -0.5
     if (shared := query.shape[1] // key.shape[1]) > 1:  # grouped key and value heads
         key, value = (part[:, :, None].expand(-1, -1, shared, -1, -1).flatten(1, 2) for part in (key, value))
     parts = query.to(value.dtype), key.to(value.dtype), value  # rotary positions widen the first two
+    if attend is not None:
+        return attend(*parts, scale, sliding_window).transpose(1, 2).contiguous(), None
     if layout is None:
         return _attend(*parts, bias, scale).transpose(1, 2).contiguous(), None
     groups = zip(*(layout.to_rows(part[0]) for part in parts), layout.biases(value.dtype, sliding_window), strict=True)

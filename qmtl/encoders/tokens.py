@@ -113,3 +113,23 @@ class Windowing:
             held.append(window)
             size += len(window.ids)
         yield held
+
+
+class Reading(NamedTuple):
+    """Tokens for an encoder to read after those that it remembers."""
+
+    ids: np.ndarray
+    positions: np.ndarray  # within the window
+    visible: np.ndarray  # (tokens, remembered + tokens)
+    shares: np.ndarray  # (turns, tokens): each turn's vector, as a sum of the tokens'
+
+    @classmethod
+    def of(cls, held: Sequence[Window], remembered: int = 0) -> "Reading":
+        ids, stages, targets, weights = map(np.concatenate, zip(*held, strict=True))
+        positions, new = np.concatenate([np.arange(len(window.ids)) for window in held]), slice(remembered, None)
+        sequence = (positions == 0).cumsum()
+        visible = (sequence[new, None] == sequence) & (stages[new, None] >= stages)
+        turns = np.unique(targets[new][weights[new] > 0])
+        return cls(
+            ids[new], positions[new], visible, ((turns[:, None] == targets) * weights)[:, new].astype(np.float32)
+        )

@@ -53,6 +53,11 @@ class TunedText(TunedEncoder):
             vectors = self._add(vectors, held)
         return vectors
 
+    def hidden(self, ids: Tensor, positions: Tensor, **attention: Any) -> Tensor:
+        """From (1, tokens) to (tokens, width). The keywords tell `attention` what each token sees."""
+        types = {"token_type_ids": torch.zeros_like(ids)} if self.has_token_types else {}
+        return self.encoder(input_ids=ids, position_ids=positions, **types, **attention).last_hidden_state[0]
+
     def make_trainable(self) -> None:
         self._check_isolation()
         super().make_trainable()
@@ -66,10 +71,7 @@ class TunedText(TunedEncoder):
         ids, stages, targets, weights = zip(*held, strict=True)
         positions = [np.arange(len(part)) + self.first_position for part in ids]
         numbers = send(torch.from_numpy(np.stack(list(map(np.concatenate, (ids, positions, targets))))), device)
-        options: dict[str, Any] = {"token_type_ids": torch.zeros_like(numbers[:1])} if self.has_token_types else {}
-        hidden = self.encoder(
-            input_ids=numbers[:1], position_ids=numbers[1:2], layout=Layout(stages, device), **options
-        ).last_hidden_state[0]
+        hidden = self.hidden(numbers[:1], numbers[1:2], layout=Layout(stages, device))
         shares = send(torch.from_numpy(np.concatenate(weights)).float(), device)
         return vectors.index_add(0, numbers[2], (hidden * shares[:, None]).to(vectors.dtype))
 

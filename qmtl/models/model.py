@@ -155,10 +155,10 @@ class Model(nn.Module):
             if name not in batch.present:
                 present[name] = torch.zeros_like(batch.position, dtype=torch.bool)
                 features[name] = torch.zeros(len(batch), width, device=batch.position.device)
-            elif name in batch.inputs:
-                vectors = (encoder := self.tuned[name])(batch.inputs[name])
+            elif name in self.tuned:  # a predictor has run the encoder already
+                vectors = self.tuned[name](batch.inputs[name]) if name in batch.inputs else batch.features[name]
                 present[name] = batch.present[name]
-                features[name] = self.scalings[name].exactly(vectors) if encoder.standardised else vectors
+                features[name] = self.scalings[name].exactly(vectors) if self.tuned[name].standardised else vectors
             else:
                 present[name], features[name] = batch.present[name], self.scalings[name](batch.features[name])
         sequences = {

@@ -73,6 +73,11 @@ class Network(nn.Module):
         """As a recipe or a saved model names it."""
         return {"class_path": self.registered_name(), "init_args": self.settings()}
 
+    @property
+    def reach(self) -> int | None:
+        """How many earlier turns a turn's answer depends on, if not on all of them."""
+        return None
+
     def check(self, modalities: Sequence[str], tasks: Sequence[Task]) -> None:
         """Raise UserError if the network cannot apply to this data. It is called before anything is extracted."""
         if len(modalities) < self.least_modalities:

@@ -54,6 +54,10 @@ class Contextual(Network):
     def dim(self) -> int:
         return check_dim(self.state_dim * self.context_dim)
 
+    @property
+    def reach(self) -> int:
+        return self.window
+
     def idle_settings(self, modalities: Sequence[str], longest: int) -> set[str]:
         return {"window", "lookahead"} if longest == 1 else set()
 
