@@ -3,7 +3,6 @@
 from benchmarks.common import scratch
 from qmtl import console
 from qmtl.cli.study import parse_study
-from qmtl.studies.incompatibility import Verdict
 from qmtl.studies.results import Results
 from tests.made_up import planted_table
 
@@ -17,7 +16,7 @@ def helps(seed, twins, dim):
     )
     with console.quiet():
         study.run()
-    return Verdict.of(Results.of(study).samples, dim).helps
+    return Results.of(study).verdicts[0].helps
 
 
 def main():

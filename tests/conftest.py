@@ -58,7 +58,7 @@ def planted(tmp_path_factory):
 @pytest.fixture(scope="session")
 def demo_run(tiny, tmp_path_factory):
     out = tmp_path_factory.mktemp("demo") / "run"
-    fit(out, "--config", "demo", "--config", tiny, "--trainer.max_epochs", 3)
+    fit(out, "--config", "demo", "--config", tiny, "--trainer.max_epochs", 3, "--report=true")
     return out
 
 
@@ -78,7 +78,7 @@ def qmtl(*arguments):
 
 
 def fit(out, *arguments, command=("fit",)):
-    assert qmtl(*command, *arguments, "--out", out) == 0
+    assert qmtl(*command, "--report=false", *arguments, "--out", out) == 0
     return json.loads((out / "metrics.json").read_text())
 
 

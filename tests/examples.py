@@ -24,8 +24,9 @@ STAND_INS = {
     "facebook/dinov2-small": "vision",
 }
 BRIEFLY = {
-    "fit": ["--trainer.max_steps=1"],
-    "finetune": ["--trainer.max_steps=1"],
+    "fit": ["--trainer.max_steps=1", "--report=false"],
+    "finetune": ["--trainer.max_steps=1", "--report=false"],
+    "test": ["--report=false"],
     "study": ["--trainer.max_steps=1", "--report=false"],
 }
 

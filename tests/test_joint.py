@@ -101,6 +101,15 @@ def test_twenty_tasks_are_linked_by_a_tree_and_tasks_labelled_apart_by_nothing()
     assert not choose_links(tasks[:2], {"0": np.array([0, -100]), "1": np.array([-100, 1])})
 
 
+def test_twenty_barely_trained_tasks_are_about_as_likely_together_as_apart(tmp_path):
+    random, tasks = np.random.default_rng(0), [f"t{number}" for number in range(20)]
+    noisy = [(x, x[np.arange(20) % 4] + 0.5 * random.normal(size=20)) for x in random.normal(size=(400, 4))]
+    rows = [{"x": x.tolist(), **dict(zip(tasks, (signs > 0).tolist(), strict=True))} for x, signs in noisy]
+    job = settings(rows, tasks, trainer={"max_steps": 8}, out=tmp_path)
+    metrics = package.fit(**job).metrics
+    assert metrics["test/joint_nll"] < 1.05 * 20 * metrics["test/nll"]
+
+
 def test_the_classical_chain_is_as_large():
     def added(kind):
         sizes = (

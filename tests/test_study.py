@@ -99,6 +99,15 @@ def test_the_verdict_on_labels_that_one_basis_cannot_fit(tmp_path, capsys):
     arguments = [*made_up.planted_table(tmp_path / "t.csv", seed=0, twins=False), "--trainer.max_epochs=15"]
     assert qmtl("study", *arguments, "--incompatibility", "--dims", 2, "--seeds", 3, "--out", tmp_path) == 0
     assert "d = 2: separate bases help" in capsys.readouterr().out
+    rows = {row.pop("quantity"): row for row in csv.DictReader((tmp_path / "verdicts.csv").read_text().splitlines())}
+    for quantity in (
+        "NLL over shared",
+        "joint NLL over shared",
+        "relative entropy, tasks",
+        "order effect, shared basis",
+    ):
+        assert 0 <= float(rows[quantity]["low"]) <= float(rows[quantity]["estimate"]) <= float(rows[quantity]["high"])
+    assert "d = 2: separate bases help" in (tmp_path / "results.tex").read_text()
 
 
 def test_intervals_cover_a_true_difference_of_zero():

@@ -215,6 +215,7 @@ def test_users_text_stays_text_in_the_report_and_the_log(tiny, tmp_path):
         table,
         "--data.tasks",
         "['=task']",
+        "--report=true",
         "--trainer.max_epochs",
         1,
     )

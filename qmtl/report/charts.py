@@ -1,74 +1,170 @@
-"""Two kinds of chart, as inline SVG and HTML, so that a report needs no script and no network."""
+"""Figures, drawn once by Matplotlib: as PDF and SVG files for a paper, and inside the page."""
 
-from collections.abc import Mapping, Sequence
-from functools import cache
+import base64
+import io
+import re
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 from markupsafe import Markup
 
-COLOURS = ("#2563eb", "#d97706", "#059669", "#dc2626", "#7c3aed", "#0891b2", "#be185d", "#65a30d")
+from qmtl import files
+
+# Okabe and Ito's, which colour-blind readers tell apart. With more series than these, a heat map is drawn instead.
+COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000")
+_DASHES = ("--", ":", "-.")
+_SIZE = (3.4, 2.5)  # inches: one column of a two-column paper
+_LONGEST_NAME = 28
+_STYLE: Any = {
+    "font.size": 8,
+    "axes.titlesize": 9,
+    "legend.fontsize": 7,
+    "legend.frameon": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "text.parse_math": False,  # a user's $ is a dollar
+    "text.usetex": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "qmtl",
+    "pdf.fonttype": 42,  # publishers refuse Type 3
+}
+
 Points = Sequence[tuple[float, float]]
+Ranges = Sequence[Any]  # each is an estimate, and its low and high ends
 
 
-@cache
-def templates() -> jinja2.Environment:
-    return jinja2.Environment(
-        loader=jinja2.PackageLoader("qmtl.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
-    )
+@dataclass
+class Chart:
+    title: str
+    draw: Callable[[Any], None]  # on Matplotlib's axes
+    size: tuple[float, float] = _SIZE
+
+    @cached_property
+    def files(self) -> dict[str, bytes]:
+        """By suffix."""
+        import matplotlib
+        from matplotlib.figure import Figure
+
+        with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):  # of glyphs that a font lacks
+            figure = Figure(self.size)
+            self.draw(axes := figure.add_subplot())
+            axes.set_title(self.title, loc="left")
+            box, found = figure.get_tightbbox().padded(0.04), {}
+            for suffix, undated in (("svg", {"Date": None}), ("pdf", {"CreationDate": None})):
+                figure.savefig(buffer := io.BytesIO(), format=suffix, bbox_inches=box, metadata=undated)
+                found[suffix] = buffer.getvalue()
+        return found
+
+    def __html__(self) -> str:
+        """As an image, in which nothing can run."""
+        image = base64.b64encode(self.files["svg"]).decode()
+        return Markup('<img alt="{}" src="data:image/svg+xml;base64,{}">').format(self.title, image)
 
 
-def line_chart(
-    title: str, x_label: str, series: Mapping[str, Points], references: Mapping[str, Points] | None = None
-) -> Markup:
-    """`references` are drawn dashed and grey."""
-    drawn = [
-        (name, points, COLOURS[index % len(COLOURS)], False)
-        for index, (name, points) in enumerate(series.items())
-        if points
-    ]
-    drawn += [(name, points, "#6b7280", True) for name, points in (references or {}).items() if points]
-    if not drawn:
-        return Markup()
-    everything = np.concatenate([points for _, points, _, _ in drawn])
-    x_ticks, y_ticks = _ticks(everything[:, 0]), _ticks(everything[:, 1])
-
-    def x(value: float) -> float:
-        return round(float(np.interp(value, x_ticks[[0, -1]], (46, 388))), 1)
-
-    def y(value: float) -> float:
-        return round(float(np.interp(value, y_ticks[[0, -1]], (186, 8))), 1)
-
-    lines = [(name, [(x(a), y(b)) for a, b in points], colour, dashed) for name, points, colour, dashed in drawn]
-    return _macro(
-        "line_chart",
-        title,
-        x_label,
-        [(x(tick), f"{tick:g}") for tick in x_ticks],
-        [(y(tick), f"{tick:g}") for tick in y_ticks],
-        lines,
-    )
+def save_all(charts: Iterable[Chart], folder: Path) -> None:
+    names: set[str] = set()
+    for chart in charts:
+        name = re.sub(r"\W+", "-", chart.title.lower())[:60].strip("-")
+        names.add(name := name if name not in names else f"{name}-{len(names)}")
+        for suffix, content in chart.files.items():
+            files.write(folder / f"{name}.{suffix}", content)
 
 
-def heat_map(values: np.ndarray, names: Sequence[str], rows_are: str, columns_are: str, title: str = "") -> Markup:
-    """Counts are shaded by their share of the row, other values by their share of the largest."""
+def lines(
+    title: str, x_label: str, y_label: str, series: Mapping[str, Points], references: Mapping[str, Points] | None = None
+) -> Chart | None:
+    """`references` are dashed and grey. Too many series to tell apart become a heat map with a row for each."""
+    if not (series := {name: points for name, points in series.items() if points}):
+        return None
+    if len(series) > len(COLOURS):
+        steps = sorted({x for points in series.values() for x, _ in points})
+        values = np.array([[dict(points).get(x, np.nan) for x in steps] for points in series.values()])
+        return heat_map(title, values, list(series), [f"{x:g}" for x in steps], "", x_label)
+
+    def draw(axes: Any) -> None:
+        drawn = {}
+        for (name, points), colour in zip(series.items(), COLOURS, strict=False):
+            (drawn[name],) = axes.plot(
+                *np.transpose(points), "o-" if len(points) < 15 else "-", color=colour, ms=2.5, lw=1.2
+            )
+        for (name, points), dashes in zip((references or {}).items(), _DASHES, strict=False):
+            if points:
+                (drawn[name],) = axes.plot(
+                    *np.transpose(points), dashes, color="0.45", lw=1, marker="_" * (len(points) == 1)
+                )
+        axes.set(xlabel=x_label, ylabel=y_label)
+        _legend(axes, drawn)
+
+    return Chart(title, draw)
+
+
+def heat_map(
+    title: str, values: np.ndarray, rows: Sequence[str], columns: Sequence[str], rows_are: str, columns_are: str
+) -> Chart:
+    """Counts are shaded by their share of the row. Small maps have their numbers written in, and large ones a scale."""
     counts = np.issubdtype(values.dtype, np.integer)
-    shades = values / np.maximum(values.sum(1, keepdims=True) if counts else values.max(), 1e-9)
-    cells = [
-        [(f"{value}" if counts else f"{value:.3f}", round(float(shade), 2)) for value, shade in zip(*row, strict=True)]
-        for row in zip(values, shades, strict=True)
-    ]
-    return _macro("heat_map", title, rows_are, columns_are, names, list(zip(names, cells, strict=True)))
+    shades, small = values / values.sum(1, keepdims=True).clip(min=1) if counts else values, max(values.shape) <= 10
+
+    def draw(axes: Any) -> None:
+        mesh = axes.pcolormesh(shades, cmap="Blues", **{"vmin": 0, "vmax": 1} if counts else {})
+        for axis, names, turn in ((axes.xaxis, columns, {"rotation": 45, "ha": "right"}), (axes.yaxis, rows, {})):
+            shown = range(0, len(names), len(names) // 31 + 1)
+            axis.set_ticks(
+                np.add(shown, 0.5), [_short(names[place]) for place in shown], rotation_mode="anchor", **turn
+            )
+        axes.set(xlabel=columns_are, ylabel=rows_are, ylim=(len(rows), 0))
+        for (row, column), value in np.ndenumerate(values if small else []):
+            if not np.isnan(value):
+                colour = "white" if mesh.norm(shades[row, column]) > 0.6 else "black"
+                text = f"{value}" if counts else f"{value:.2f}"
+                axes.text(column + 0.5, row + 0.5, text, ha="center", va="center", size=7, color=colour)
+        if not small:
+            axes.figure.colorbar(mesh, ax=axes, label="share of the row" * counts)
+
+    height = float(np.clip(0.16 * len(rows) + 0.5, _SIZE[1], 5.3))
+    return Chart(title, draw, (float(np.clip(0.16 * len(columns) + 1.4, _SIZE[0], 6.8)), height))
 
 
-def _macro(name: str, *arguments: Any) -> Markup:
-    return getattr(templates().get_template("parts.html").module, name)(*arguments)
+def density(title: str, labels: np.ndarray, predicted: np.ndarray) -> Chart:
+    def draw(axes: Any) -> None:
+        axes.hexbin(labels, predicted, gridsize=24, cmap="Blues", mincnt=1, vmin=0, linewidths=0.1)
+        axes.axline((labels.mean(), labels.mean()), slope=1, color="0.45", ls="--", lw=1)
+        axes.set(xlabel="label", ylabel="predicted")
+
+    return Chart(title, draw)
 
 
-def _ticks(values: np.ndarray) -> np.ndarray:
-    """About five round numbers that span the values."""
-    low, high = values.min(), max(values.max(), values.min() + 1e-3)
-    unit = 10 ** np.floor(np.log10((high - low) / 5))
-    step = next(unit * multiple for multiple in (1, 2, 5, 10) if unit * multiple * 5 >= high - low)
-    return np.arange(np.floor(low / step), np.ceil(high / step) + 1) * step
+def ranges(title: str, x_label: str, names: Sequence[str], series: Mapping[str, Ranges], zero: bool = False) -> Chart:
+    """A row for each name, with a dot and a bar for each series. With `zero`, a line marks no difference."""
+
+    def draw(axes: Any) -> None:
+        drawn, shifts = {}, (np.arange(len(series)) - (len(series) - 1) / 2) * 0.6 / len(series)
+        for (name, found), colour, shift in zip(series.items(), COLOURS, shifts, strict=False):
+            estimates, lows, highs = np.transpose(found)
+            axes.hlines(np.arange(len(names)) + shift, lows, highs, color=colour, lw=1.2)
+            (drawn[name],) = axes.plot(estimates, np.arange(len(names)) + shift, "o", color=colour, ms=3)
+        if zero:
+            axes.axvline(0, color="0.45", ls="--", lw=1)
+        axes.set_yticks(range(len(names)), list(map(_short, names)))
+        axes.set(xlabel=x_label, ylim=(len(names) - 0.5, -0.5))
+        _legend(axes, drawn)
+
+    return Chart(title, draw, (_SIZE[0], max(1.4, 0.5 + len(names) * (0.08 + 0.09 * len(series)))))
+
+
+def _legend(axes: Any, drawn: Mapping[str, Any]) -> None:
+    """Below the axes, where it hides nothing."""
+    if any(drawn):
+        below = -0.42 / (axes.get_position().height * axes.figure.get_figheight())
+        names = [f"\N{ZERO WIDTH SPACE}{name}" if name.startswith("_") else _short(name) for name in drawn]
+        axes.legend(drawn.values(), names, loc="upper center", bbox_to_anchor=(0.5, below), ncols=2)
+
+
+def _short(name: str) -> str:
+    name = " ".join(name.split())
+    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…"

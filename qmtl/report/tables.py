@@ -12,6 +12,7 @@ from qmtl.tasks.scores import SCORES
 _LATEX = str.maketrans(
     {mark: f"\\{mark}" for mark in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "[": "{[}", "±": r"$\pm$"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
 )
 _REMARKS = {"left_out": "left out", "unknown": "of an unknown class"}
 Table = tuple[list[str], list[list[str]]]
@@ -54,9 +55,7 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
 
 def latex(table: Table) -> str:
     """A booktabs table."""
-    header, *rows = (
-        " & ".join(" ".join(cell.split()).translate(_LATEX) for cell in row) + r" \\" for row in (table[0], *table[1])
-    )
+    header, *rows = (" & ".join(map(latex_text, row)) + r" \\" for row in (table[0], *table[1]))
     columns = "l" + "r" * (len(table[0]) - 1)
     return "\n".join(
         [
@@ -69,6 +68,10 @@ def latex(table: Table) -> str:
             "\\end{tabular}\n",
         ]
     )
+
+
+def latex_text(text: str) -> str:
+    return " ".join(text.split()).translate(_LATEX)
 
 
 def markdown(table: Table) -> str:

@@ -2,11 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from qmtl.evaluation.statistics import Interval, Samples
-from qmtl.report.tables import Table
-from qmtl.studies.study import Arm
+from qmtl.report.charts import Chart, ranges
+from qmtl.report.tables import Table, write_csv
+from qmtl.studies.study import Arm, Study
+
+# What is read beside the likelihoods: from which arm, and under which keys.
+_READINGS = {
+    "relative entropy, tasks": ("free", "qre/"),
+    "relative entropy, twins": ("twins free", "qre/"),
+    "relative entropy, random bases": ("free", "qre_random_bases"),
+    "order effect, tasks": ("free", "order_effect/"),
+    "order effect, twins": ("twins free", "order_effect/"),
+    "order effect, shared basis": ("shared", "order_effect/"),
+}
 
 
 def incompatibility_arms(dims: Sequence[int], twinned: str) -> list[Arm]:
@@ -30,19 +43,41 @@ def incompatibility_arms(dims: Sequence[int], twinned: str) -> list[Arm]:
 
 @dataclass
 class Verdict:
-    """Each gain is the held-out NLL, in nats for each label, that free bases save."""
+    """Each gain is the held-out NLL that free bases save: in nats for each label or, if joint, for each turn."""
 
     dim: int
     over_shared: Interval
     twin_floor: Interval  # the same gain between two copies of one task, where it can only be noise or capacity
     over_classical: Interval
+    joint_gains: Mapping[str, Interval]  # over the shared basis and the classical chain, if the tasks have a joint NLL
+    readings: Mapping[str, Interval]  # means over pairs of tasks, with the least and the greatest run
 
     @classmethod
-    def of(cls, samples: Mapping[str, Mapping[str, Samples]], dim: int) -> "Verdict":
-        def gain(control: str, free: str) -> Interval:
-            return samples[f"d={dim} {control}"]["nll"].minus(samples[f"d={dim} {free}"]["nll"])
+    def of(cls, study: Study, samples: Mapping[str, Mapping[str, Samples]], dim: int) -> "Verdict":
+        def gain(control: str, free: str = "free", score: str = "nll") -> Interval:
+            return samples[f"d={dim} {control}"][score].minus(samples[f"d={dim} {free}"][score])
 
-        return cls(dim, gain("shared", "free"), gain("twins shared", "twins free"), gain("classical", "free"))
+        def reading(arm: str, prefix: str) -> Interval | None:
+            runs = study.metrics(Arm(f"d={dim} {arm}"))
+            values = [
+                [value for key, value in run.items() if key.startswith(f"{study.split}/{prefix}")] for run in runs
+            ]
+            means = [fmean(found) for found in values if found]
+            return Interval(fmean(means), min(means), max(means)) if means else None
+
+        controls = ("shared", "classical") if "joint_nll" in samples[f"d={dim} free"] else ()
+        joint = {control: gain(control, score="joint_nll") for control in controls}
+        readings = {name: found for name, source in _READINGS.items() if (found := reading(*source))}
+        return cls(dim, gain("shared"), gain("twins shared", "twins free"), gain("classical"), joint, readings)
+
+    @property
+    def gains(self) -> dict[str, Interval]:
+        own = {
+            "NLL over shared": self.over_shared,
+            "twin floor": self.twin_floor,
+            "NLL over classical": self.over_classical,
+        }
+        return own | {f"joint NLL over {control}": gain for control, gain in self.joint_gains.items()}
 
     @property
     def helps(self) -> bool:
@@ -55,16 +90,35 @@ class Verdict:
         return f"d = {self.dim}: separate bases help held-out likelihood. {control} a classical readout as wide."
 
 
-def verdict_table(verdicts: Sequence[Verdict]) -> Table:
+def verdict_tables(verdicts: Sequence[Verdict]) -> dict[str, Table]:
     def cell(gain: Interval) -> str:
         return f"{gain.estimate:+.4f} [{gain.low:+.4f}, {gain.high:+.4f}]"
 
-    rows = [
-        [
-            str(one.dim),
-            *map(cell, (one.over_shared, one.twin_floor, one.over_classical)),
-            "helps" if one.helps else "no evidence",
-        ]
-        for one in verdicts
+    gains = [
+        [str(one.dim), *map(cell, one.gains.values()), "helps" if one.helps else "no evidence"] for one in verdicts
     ]
-    return ["d", "NLL saved over a shared basis", "twin floor", "NLL saved over classical", "verdict"], rows
+    readings = [[str(one.dim), *(f"{value.estimate:.3f}" for value in one.readings.values())] for one in verdicts]
+    return {
+        "What separate bases save": (["d", *verdicts[0].gains, "verdict"], gains),
+        "Relative entropy and order effect": (["d", *verdicts[0].readings], readings),
+    }
+
+
+def write_verdicts(verdicts: Sequence[Verdict], path: Path) -> None:
+    rows = (
+        [one.dim, int(one.helps), name, *value]
+        for one in verdicts
+        for name, value in (one.gains | {**one.readings}).items()
+    )
+    write_csv(path, ["d", "helps", "quantity", "estimate", "low", "high"], rows)
+
+
+def verdict_charts(verdicts: Sequence[Verdict]) -> list[Chart]:
+    dims = [f"d = {one.dim}" for one in verdicts]
+    gains = {name: [one.gains[name] for one in verdicts] for name in verdicts[0].gains}
+    charts = [ranges("What separate bases save", "held-out nats, with 95% intervals", dims, gains, zero=True)]
+    for title, unit in (("relative entropy", "nats"), ("order effect", "total variation")):
+        names = [name for name in verdicts[0].readings if name.startswith(title)]
+        if series := {name.removeprefix(f"{title}, "): [one.readings[name] for one in verdicts] for name in names}:
+            charts.append(ranges(title.capitalize(), f"{unit}, with the range over runs", dims, series, zero=True))
+    return charts

@@ -1,16 +1,23 @@
 """A study's results: each model's scores beside the baselines', and their paired differences from the first."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import median
+
+import numpy as np
 
 from qmtl import files
 from qmtl.evaluation import baselines
 from qmtl.evaluation.statistics import Samples, few_conversations, resample
-from qmtl.report.charts import templates
-from qmtl.report.tables import Table, latex, plain_text, write_csv
-from qmtl.studies.incompatibility import Verdict, verdict_table
+from qmtl.report.charts import Chart, ranges
+from qmtl.report.pages import write_page
+from qmtl.report.tables import Table, latex, latex_text, plain_text, write_csv
+from qmtl.studies.incompatibility import Verdict, verdict_charts, verdict_tables, write_verdicts
 from qmtl.studies.study import Study
 from qmtl.tasks.scores import SCORES
+
+_DRAWN = 12  # tasks
 
 
 def conclude(study: Study) -> "Results | None":
@@ -42,17 +49,13 @@ class Results:
     def __repr__(self) -> str:
         return "\n".join([*map(plain_text, self.tables().values()), self.method, *map(str, self.verdicts)])
 
-    @property
+    @cached_property
     def verdicts(self) -> list[Verdict]:
-        return [Verdict.of(self.samples, dim) for dim in self.study.dims]
+        return [Verdict.of(self.study, self.samples, dim) for dim in self.study.dims]
 
     def tables(self) -> dict[str, Table]:
         tables = {"Scores": self.scores(), "Settings": self.choices()}
-        tables |= (
-            {"Incompatibility": verdict_table(self.verdicts)}
-            if self.verdicts
-            else {"Paired differences": self.differences()}
-        )
+        tables |= verdict_tables(self.verdicts) if self.verdicts else {"Paired differences": self.differences()}
         return {title: table for title, table in tables.items() if table[1]}
 
     @property
@@ -141,37 +144,48 @@ class Results:
         ]
         return ["model", "fold", "chosen on validation"], rows
 
+    def charts(self) -> list[Chart]:
+        if self.verdicts:
+            return verdict_charts(self.verdicts)
+        charts = []
+        for task, score in self.headlines[:_DRAWN]:
+            key, title, scale = f"{task}/{score}", SCORES[score].title, 100 if SCORES[score].is_share else 1
+            found = {name: own[key] for name, own in self.samples.items() if key in own}
+            spreads = [scale * (one.mean + (one.spread or 0) * np.array([0, -1, 1])) for one in found.values()]
+            charts.append(ranges(f"Scores: {task}", f"{title}, ± one standard deviation", list(found), {"": spreads}))
+            first = found.pop(self.reference)
+            if gaps := [scale * np.array(first.minus(other)) for other in found.values()]:
+                label = f"{title}, with 95% intervals"
+                charts.append(ranges(f"{self.reference} minus: {task}", label, list(found), {"": gaps}, zero=True))
+        return charts
+
     def save(self) -> None:
-        rows: list[list[object]] = []
+        study, tables = self.study, self.tables()
+        header = ["model", "split", "task", "score", "mean", "std", "seeds", "first_model_minus_this", "low", "high"]
+        write_csv(study.out / "results.csv", header, self._rows())
+        sentences = (f"{latex_text(str(verdict))}\n" for verdict in self.verdicts)
+        files.write(study.out / "results.tex", "\n".join([*map(latex, tables.values()), *sentences]))
+        if self.verdicts:
+            write_verdicts(self.verdicts, study.out / "verdicts.csv")
+        runs = [study.folder(*run).name for run in study.runs if (study.folder(*run) / "report.html").exists()]
+        charts = {"results": self.charts() if study.config.settings["report"] else []}
+        write_page(
+            "study.html", study.out, charts, method=self.method, tables=tables, verdicts=self.verdicts, runs=runs
+        )
+
+    def _rows(self) -> Iterator[list[object]]:
+        first = self.samples[self.reference]
         for name, found in self.samples.items():
             for key, samples in found.items():
                 task, _, score = key.rpartition("/")
-                compared = name != self.reference and key in self.samples[self.reference]
-                gap = self.samples[self.reference][key].minus(samples) if compared else (None, None, None)
-                rows.append(
-                    [
-                        name,
-                        self.study.split,
-                        task or "all",
-                        score,
-                        samples.mean,
-                        samples.spread,
-                        len(samples.values),
-                        *gap,
-                    ]
-                )
-        header = ["model", "split", "task", "score", "mean", "std", "seeds", "first_model_minus_this", "low", "high"]
-        write_csv(self.study.out / "results.csv", header, rows)
-        files.write(
-            self.study.out / "results.tex",
-            "\n".join(latex(table) for table in (self.scores(), self.differences()) if table[1]),
-        )
-        study, tables = self.study, self.tables()
-        if self.verdicts:
-            write_csv(study.out / "verdicts.csv", *tables["Incompatibility"])
-        runs = [study.folder(*run).name for run in study.runs if (study.folder(*run) / "report.html").exists()]
-        page = templates().get_template("study.html")
-        files.write(
-            study.out / "report.html",
-            page.render(title=study.out.name, method=self.method, tables=tables, verdicts=self.verdicts, runs=runs),
-        )
+                gap = first[key].minus(samples) if found is not first and key in first else (None, None, None)
+                yield [
+                    name,
+                    self.study.split,
+                    task or "all",
+                    score,
+                    samples.mean,
+                    samples.spread,
+                    len(samples.values),
+                    *gap,
+                ]

@@ -109,7 +109,10 @@ class Study:
         summary.describe_coverage(data)
         status.note_group(self.out, len(self.runs))
         for arm, fold, seed in cluster.own_share(self.runs):
-            self._finish(arm, fold, {self.folder(arm, fold, seed): {**self.chosen(arm, fold), "seed_everything": seed}})
+            settings = {**self.chosen(arm, fold), "seed_everything": seed}
+            if (fold, seed) != (self.folds[0], self.seeds[0]) and "report" not in self.config.stated:
+                settings["report"] = False  # its figures take longer to draw than a small run takes to train
+            self._finish(arm, fold, {self.folder(arm, fold, seed): settings})
         return all(RunFolder(self.folder(*run)).metrics() for run in self.runs)
 
     def chosen(self, arm: Arm, fold: Fold) -> Settings:
@@ -152,6 +155,9 @@ class Study:
                 baselines.predict(name, data, [self.split])[self.split].save(folder)
             found.append([self._load(folder, self.arms[0], fold)])
         return found
+
+    def metrics(self, arm: Arm) -> list[dict[str, float]]:
+        return [RunFolder(self.folder(arm, *run)).metrics() or {} for run in product(self.folds, self.seeds)]
 
     def epoch_seconds(self, arm: Arm) -> list[float]:
         timings = (self.folder(arm, fold, seed) / "timing.json" for fold, seed in product(self.folds, self.seeds))

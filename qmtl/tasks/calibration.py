@@ -9,6 +9,8 @@ import numpy as np
 from qmtl.tasks.joint import ByTask, Joint, Link
 from qmtl.tasks.task import NEVER, Rule, Task
 
+_COUPLINGS = (1.0, 0.7, 0.45, 0.25, 0.1)
+
 
 @dataclass(frozen=True)
 class Outputs:
@@ -62,10 +64,15 @@ class Calibration:
 
     rules: Mapping[str, Rule] = field(default_factory=dict)
     checked: Sequence[str] = ()
+    coupling: float = 1.0  # the power to which every link's lift is raised: 0 would make the tasks independent
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Calibration":
-        return cls({task: Rule(**rule) for task, rule in values["rules"].items()}, values["checked"])
+        return cls(
+            {task: Rule(**rule) for task, rule in values["rules"].items()},
+            values["checked"],
+            values.get("coupling", 1.0),
+        )
 
     @classmethod
     def fit(cls, tasks: Sequence[Task], outputs: Outputs, targets: ByTask, leanings: Leanings | None) -> "Calibration":
@@ -84,17 +91,22 @@ class Calibration:
             rule = task.calibrate(found, truth, tilt)
             rules[task.name] = replace(rule, offsets=task.choose_offsets(task.values(found, rule), truth, preference))
             checked.append(task.name)
-        return cls(rules, checked)
+        found = cls(rules, checked)
+        return found._coupled(tasks, outputs, targets) if outputs.conditionals and leanings else found
+
+    def _coupled(self, tasks: Sequence[Task], outputs: Outputs, targets: ByTask) -> "Calibration":
+        """Links that have learned little yet are weakened, so that together the tasks are no less likely than apart."""
+        joint = self._joint(tasks, outputs, self._values(tasks, outputs))
+        single = {name: targets[name] for name in joint.own}
+        # A step down has to gain a nat over the whole split, or a few turns would decide it.
+        losses = [joint.coupled(power).surprise(single).sum() + step for step, power in enumerate(_COUPLINGS)]
+        return replace(self, coupling=_COUPLINGS[int(np.argmin(losses))])
 
     def interpret(self, tasks: Sequence[Task], outputs: Outputs, given: ByTask | None = None) -> Answers:
         """`given` holds single-label targets that are known already, on which the other tasks are conditioned."""
-        rules = {task.name: self.rules.get(task.name, Rule()) for task in tasks}
-        named = {task.name: task for task in tasks}
-        values = {name: task.values(outputs.heads[name], rules[name]) for name, task in named.items()}
-        joint = Joint.of(
-            {task.name: values[task.name] for task in tasks if task.exclusive},
-            {(a, b): named[b].values(found, rules[b]) for (a, b), found in outputs.conditionals.items()},
-        )
+        rules, named = {task.name: self._rule(task.name) for task in tasks}, {task.name: task for task in tasks}
+        values = self._values(tasks, outputs)
+        joint = self._joint(tasks, outputs, values).coupled(self.coupling)
         deciding = joint
         if given:
             informed = np.any([targets >= 0 for targets in given.values()], axis=0)[:, None]
@@ -105,3 +117,14 @@ class Calibration:
         if joint.lifts:
             decisions |= deciding.decide({name: rule.offsets for name, rule in rules.items()})
         return Answers(values, decisions, joint)
+
+    def _rule(self, task: str) -> Rule:
+        return self.rules.get(task, Rule())
+
+    def _values(self, tasks: Sequence[Task], outputs: Outputs) -> dict[str, np.ndarray]:
+        return {task.name: task.values(outputs.heads[task.name], self._rule(task.name)) for task in tasks}
+
+    def _joint(self, tasks: Sequence[Task], outputs: Outputs, values: ByTask) -> Joint:
+        single = {task.name: task for task in tasks if task.exclusive}
+        after = {(a, b): single[b].values(found, self._rule(b)) for (a, b), found in outputs.conditionals.items()}
+        return Joint.of({name: values[name] for name in single}, after)

@@ -79,6 +79,9 @@ class Joint:
 
         return cls(own, {(a, b): np.logaddexp(gain(a, b), gain(b, a).mT) - np.log(2) for a, b in conditionals})
 
+    def coupled(self, power: float) -> "Joint":
+        return Joint(self.own, {link: power * lift for link, lift in self.lifts.items()})
+
     def given(self, targets: ByTask) -> "Joint":
         """With every other class ruled out, wherever a target is known."""
         own = dict(self.own)

@@ -3,11 +3,9 @@
 import json
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
 from qmtl.data.schema import Turn
 from qmtl.evaluation.predictions import Predictions
-from qmtl.report.charts import heat_map
+from qmtl.report.run_charts import between_tasks
 from qmtl.training.tracking import Panel
 
 TABLE_ROWS = 10_000  # for each task
@@ -17,9 +15,8 @@ def closing_panels(predictions: Predictions, metrics: Mapping[str, float], turns
     """Without `turns`, an item is known only by its place in the split."""
     split, tasks = predictions.split, [task.name for task in predictions.tasks]
     panels: dict[str, Panel] = {}
-    if any("/qre/" in key for key in metrics):
-        matrix = np.array([[metrics.get(f"{split}/qre/{first}_to_{second}", 0) for second in tasks] for first in tasks])
-        panels[f"{split}/qre_heat_map"] = "html", {"data": heat_map(matrix, tasks, "measured first", "measured second")}
+    if heat_map := between_tasks("qre", metrics, split, tasks):
+        panels[f"{split}/qre_heat_map"] = "html", {"data": str(heat_map.__html__())}
     rows = []
     for part in predictions.headline_parts:
         task = part.task
