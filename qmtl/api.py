@@ -9,14 +9,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from qmtl import files
+from qmtl.errors import UserError
 from qmtl.hosting import interruptibly, tidily
 
 if TYPE_CHECKING:
     from qmtl.config import RunConfig
     from qmtl.data.schema import SplitName
-    from qmtl.inference.predictor import Predictor
+    from qmtl.inference.base import BasePredictor
     from qmtl.run import Run
     from qmtl.studies.comparison import Comparison
     from qmtl.studies.results import Results
@@ -110,14 +113,20 @@ def compare(*runs: Place, split: SplitName | None = None) -> Comparison:
     return Comparison.of([Run(os.fspath(run)) for run in runs], split)
 
 
-def load(model: Place, device: str | None = None, encoders: Mapping[str, Place] | None = None) -> Predictor:
+def load(model: Place, device: str | None = None, encoders: Mapping[str, Place] | None = None) -> BasePredictor:
     """A saved model, ready to predict.
 
     Args:
-        model: A released model's name, a model or run folder, or a Hugging Face repository.
+        model: A released model's name, a model or run folder, a Hugging Face repository, or an export.
         device: cpu or cuda. By default, a GPU if there is one.
         encoders: By modality, where the folder of a local encoder is now.
     """
+    if (manifest := Path(model, files.EXPORT).expanduser()).is_file():
+        from qmtl.inference.exported import ExportedPredictor
+
+        if device not in (None, "cpu") or encoders:
+            raise UserError(f"{manifest.parent} is an export, which runs on the CPU and holds its own encoder")
+        return ExportedPredictor(manifest)
     from qmtl.inference.predictor import Predictor
 
     return Predictor(os.fspath(model), device, {name: os.fspath(place) for name, place in (encoders or {}).items()})

@@ -14,6 +14,7 @@ from qmtl.errors import UserError
 
 PACKAGE = Path(__file__).parent
 RELEASED = PACKAGE / "released"
+EXPORT = "export.json"  # it marks a folder that `qmtl export` wrote
 LEASE_SECONDS = 60.0  # on a file system without flock, how long a killed process keeps a lock
 
 

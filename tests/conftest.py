@@ -29,6 +29,7 @@ def sealed(tmp_path_factory):
             patch.setenv(f"WANDB_X_DISABLE_{name}", "true")
         patch.setenv("WANDB_ERROR_REPORTING", "false")
         patch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
+        patch.setenv("ORT_DISABLE_TELEMETRY", "1")
         patch.setenv("OMP_NUM_THREADS", "1")
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")

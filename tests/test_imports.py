@@ -5,8 +5,8 @@ from qmtl import files
 # Each may import only from those before it.
 LAYERS = """
 errors files console interrupts cluster status hardware fast_cpu hosting names recipes quantum cognition metrics
-tasks data encoders models saving inference datamodule evaluation report training parsing config jobs run studies
-api cli __main__ data_modules
+tasks data encoders models saving inference exporting datamodule evaluation report training parsing config jobs
+run studies api cli __main__ data_modules
 """
 
 

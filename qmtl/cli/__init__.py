@@ -18,6 +18,7 @@ COMMANDS = {
     "test": ("training", "score a model on a test split"),
     "finetune": ("training", "train on from a saved model"),
     "predict": ("predict", "label texts, conversations, images and clips"),
+    "export": ("export", "write a model as ONNX, which predicts without torch"),
     "push": ("push", "upload a model to Hugging Face"),
     "study": ("study", "compare recipes over seeds and folds, beside baselines"),
     "sweep": ("sweep", "run trials of a W&B sweep"),

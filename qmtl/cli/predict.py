@@ -3,12 +3,13 @@
 import argparse
 import json
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from qmtl import console, load
+from qmtl import console, files, load
 from qmtl.cli import importing
 from qmtl.errors import UserError
 from qmtl.names import fold
@@ -16,9 +17,25 @@ from qmtl.names import fold
 STDIN = "-"
 
 
+def add_model_options(parser: argparse.ArgumentParser, modalities: Sequence[str] = ("text", "audio", "vision")) -> None:
+    parser.add_argument("model", help="a released model's name, a model folder or a Hugging Face repository")
+    for modality in modalities:
+        parser.add_argument(
+            f"--encoders.{modality}.name",
+            dest=f"{modality}_folder",
+            metavar="FOLDER",
+            help=f"where a local {modality} encoder is now",
+        )
+
+
+def moved_encoders(options: argparse.Namespace) -> dict[str, str]:
+    folders = {key.removesuffix("_folder"): value for key, value in vars(options).items() if key.endswith("_folder")}
+    return {modality: folder for modality, folder in folders.items() if folder}
+
+
 def parse_predict(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser("qmtl predict", description="Print a prediction for each row, as JSON Lines.")
-    parser.add_argument("model", help="a released model's name, a model folder or a Hugging Face repository")
+    add_model_options(parser)
     parser.add_argument(
         "file",
         nargs="?",
@@ -39,13 +56,6 @@ def parse_predict(arguments: list[str]) -> argparse.Namespace:
         metavar="TASK",
         help="a task whose labels the file holds; with --text, TASK=LABEL",
     )
-    for modality in ("text", "audio", "vision"):
-        parser.add_argument(
-            f"--encoders.{modality}.name",
-            dest=f"{modality}_folder",
-            metavar="FOLDER",
-            help=f"where a local {modality} encoder is now",
-        )
     parser.add_argument("--device", help="cpu or cuda; by default a GPU if there is one")
     options = parser.parse_intermixed_args(arguments)
     if (options.file is None) == (options.text is None):
@@ -54,8 +64,7 @@ def parse_predict(arguments: list[str]) -> argparse.Namespace:
         raise UserError(f"{options.file} does not exist")
     if any(("=" in task) != (options.file is None) for task in options.given):
         parser.error("--given takes TASK with a file, and TASK=LABEL with --text")
-    folders = {key.removesuffix("_folder"): value for key, value in vars(options).items() if key.endswith("_folder")}
-    options.encoders = {modality: folder for modality, folder in folders.items() if folder}
+    options.encoders = moved_encoders(options)
     return options
 
 
@@ -66,11 +75,15 @@ def check_predict(arguments: list[str]) -> None:
     from qmtl.saving.format import SavedModel
 
     options = parse_predict(arguments)
-    saved = SavedModel.read(options.model).with_encoders(options.encoders)
-    saved.locate_encoders()
+    if Path(options.model, files.EXPORT).expanduser().is_file():
+        widths = load(options.model, options.device, options.encoders).widths
+    else:
+        saved = SavedModel.read(options.model).with_encoders(options.encoders)
+        saved.locate_encoders()
+        widths = saved.spec.widths
     if options.file not in (None, STDIN):
-        columns = Columns.for_model(options.columns, saved.spec.widths, list(map(fold, options.given)))
-        Table(options.file, columns, options.encoding, widths=saved.spec.widths)
+        columns = Columns.for_model(options.columns, widths, list(map(fold, options.given)))
+        Table(options.file, columns, options.encoding, widths=widths)
 
 
 def predict_command(arguments: list[str]) -> None:

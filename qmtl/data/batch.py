@@ -60,10 +60,10 @@ class Batch:
 
     def neighbours(self, lags: Tensor) -> tuple[Tensor, Tensor]:
         """For each turn and lag, the turn that many before it (after it, if negative), and whether there is one."""
-        lengths = self.offsets.diff()
-        place = self.position[:, None] - lags
-        exists = (place >= 0) & (place < lengths.repeat_interleave(lengths, output_size=len(self))[:, None])
-        return torch.arange(len(self), device=lags.device)[:, None] - lags * exists, exists
+        own = torch.arange(count := self.position.shape[0], device=lags.device)[:, None]
+        # A turn of another conversation, or the batch's first or last, has the wrong position.
+        exists = self.position[(own - lags).clamp(0, count - 1)] == self.position[:, None] - lags
+        return own - lags * exists, exists
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from qmtl.data.vectors import by_word
+from qmtl.data.schema import Turn
+from qmtl.data.vectors import by_word, pooled
+from qmtl.errors import UserError
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +25,14 @@ class Stream:
         arrays = [np.empty((0, width), np.float32) if item is None else item.reshape(-1, width) for item in items]
         spans = [(block, 0, len(array)) for block, array in enumerate(arrays)]
         return cls(arrays, np.array(spans, np.int64).reshape(-1, 3), width)
+
+    @classmethod
+    def given(cls, turns: Sequence[Turn], name: str, width: int) -> "Stream":
+        """The turns' precomputed features, each as one vector."""
+        vectors = [turn.features.get(name) for turn in turns]
+        if any(vector is not None and vector.shape[-1] != width for vector in vectors):
+            raise UserError(f"the column {name} must have {width} numbers in every row")
+        return cls.of([None if vector is None else pooled(vector) for vector in vectors], width)
 
     @classmethod
     def where(cls, vectors: np.ndarray, present: np.ndarray) -> "Stream":

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from qmtl.encoders.frozen import TextExtractor
+from qmtl.encoders.tokens import tokenize
 from qmtl.errors import UserError
 
 _AT_ONCE = 4096  # texts
@@ -19,7 +20,11 @@ def token_words(extractor: TextExtractor, texts: Sequence[str]) -> list[tuple[np
     for start in range(0, len(texts), _AT_ONCE):
         group = texts[start : start + _AT_ONCE]
         for text, offsets in zip(
-            group, extractor.tokenize(group, return_offsets_mapping=True).offset_mapping, strict=True
+            group,
+            tokenize(
+                extractor.tokenizer, group, extractor.settings.max_tokens, return_offsets_mapping=True
+            ).offset_mapping,
+            strict=True,
         ):
             starts = [word.start() for word in re.finditer(r"\S+", text)]
             stops = [stop for _, stop in offsets] if text else []  # a special token stops at 0

@@ -12,13 +12,11 @@ from qmtl import console
 from qmtl.data.batch import EncodedSplit
 from qmtl.data.split import Split
 from qmtl.data.streams import AlignedStream, RawStream, Stream
-from qmtl.data.vectors import pooled
 from qmtl.encoders import frozen, hub
 from qmtl.encoders.alignment import token_words
 from qmtl.encoders.settings import ENCODED, Encoders
 from qmtl.encoders.tokens import TurnTokenizer
 from qmtl.encoders.tuned_media import Inputs, inputs_of
-from qmtl.errors import UserError
 
 Extracted = tuple[Stream, dict[str, str]]  # with why each item that has no vectors has none
 
@@ -79,7 +77,11 @@ class StreamEncoder:
         self, split: Split, found: Mapping[str, Extracted], widths: Mapping[str, int], device: torch.device | None
     ) -> EncodedSplit:
         streams = {name: stream for name, (stream, _) in found.items()}
-        given = {name: _given(split, name, widths.get(name, 1)) for name in self.modalities if name not in ENCODED}
+        given = {
+            name: Stream.given(split.turns, name, widths.get(name, 1))
+            for name in self.modalities
+            if name not in ENCODED
+        }
         sequences = {"text": streams.pop("words"), **self._aligned(split, given)} if "words" in streams else {}
         streams |= given
         inputs = {name: reader.raw(streams.pop(name)) for name, reader in self.media.items()}
@@ -117,13 +119,6 @@ def _extract(extractor: Callable[[list[str]], list[frozen.Features]], items: lis
     failures = {item: why for item, why in results.items() if isinstance(why, str)}
     spans = {item: (block, 0, len(array)) for block, (item, array) in enumerate(arrays.items())}
     return Stream(list(arrays.values()), np.array([spans.get(item, (0, 0, 0)) for item in items]), width), failures
-
-
-def _given(split: Split, name: str, width: int) -> Stream:
-    vectors = [turn.features.get(name) for turn in split.turns]
-    if any(vector is not None and vector.shape[-1] != width for vector in vectors):
-        raise UserError(f"the column {name} must have {width} numbers in every row")
-    return Stream.of([None if vector is None else pooled(vector) for vector in vectors], width)
 
 
 def _size(extractor: frozen.Extractor, missing: Mapping[int, str]) -> str:

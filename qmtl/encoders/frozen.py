@@ -6,7 +6,6 @@ Nothing is ever padded to its neighbour's length, so an item's features do not d
 import math
 import os
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -20,6 +19,7 @@ from qmtl import hardware
 from qmtl.data import hashing
 from qmtl.encoders import hub
 from qmtl.encoders.settings import AudioEncoder, Encoder, Encoders, TextEncoder, VisionEncoder
+from qmtl.encoders.tokens import equally_long
 from qmtl.errors import UserError
 from qmtl.fast_cpu import unmasked_attention, use_onednn
 
@@ -79,24 +79,17 @@ class TextExtractor(Extractor[TextEncoder]):
     def lot(self, item: str, key: int) -> int:
         return min(len(item) // 24, 7) * 2 + key % 2  # like lengths together, for full batches
 
-    def tokenize(self, items: Sequence[str], **options: Any) -> Any:
-        limit = min(self.settings.max_tokens, self.tokenizer.model_max_length)
-        return self.tokenizer([text[: 32 * limit] for text in items], truncation=True, max_length=limit, **options)
-
     @torch.inference_mode()
     def __call__(self, items: Sequence[str]) -> list[Features]:
-        tokens = self.tokenize(items).input_ids
-        by_length = defaultdict(list)
-        for index, ids in enumerate(tokens):
-            by_length[len(ids)].append(index)
         features: list[Features] = ["no tokens"] * len(items)
-        for length, indices in by_length.items():
-            for group in _groups(indices, math.ceil(self.batch_tokens / length)) if length else ():
-                ids = torch.tensor([tokens[index] for index in group], device=self.device)
-                hidden = self._layer(self.encoder(input_ids=ids, output_hidden_states=True).hidden_states)
-                for index, vectors in zip(group, self.pool(hidden.float()).cpu().numpy(), strict=True):
-                    features[index] = vectors
+        for group, ids in equally_long(self.tokenizer, items, self.settings.max_tokens, self.batch_tokens):
+            for index, vectors in zip(group, self.encode(torch.from_numpy(ids)).cpu().numpy(), strict=True):
+                features[index] = vectors
         return features
+
+    def encode(self, ids: Tensor) -> Tensor:
+        states = self.encoder(input_ids=ids.to(self.device), output_hidden_states=True).hidden_states
+        return self.pool(self._layer(states).float())
 
     def pool(self, hidden: Tensor) -> Tensor:
         return hidden.mean(1, keepdim=True)

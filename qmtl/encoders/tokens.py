@@ -1,6 +1,8 @@
 """From texts to the sequences of tokens that an encoder reads. Nothing here imports torch."""
 
+import math
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,6 +15,26 @@ from qmtl.encoders.settings import Encoders
 from qmtl.errors import UserError
 
 _FIELD = re.compile(r"\{(speaker|text|mask)\}")
+
+
+def tokenize(tokenizer: Any, texts: Sequence[str], max_tokens: int, **options: Any) -> Any:
+    """Texts as a frozen encoder reads them."""
+    limit = min(max_tokens, tokenizer.model_max_length)
+    return tokenizer([text[: 32 * limit] for text in texts], truncation=True, max_length=limit, **options)
+
+
+def equally_long(
+    tokenizer: Any, texts: Sequence[str], max_tokens: int, batch_tokens: int
+) -> Iterator[tuple[list[int], np.ndarray]]:
+    """A frozen encoder's batches, which need no padding: some texts' places, and their ids (texts, tokens)."""
+    tokens, by_length = tokenize(tokenizer, texts, max_tokens).input_ids, defaultdict(list)
+    for index, ids in enumerate(tokens):
+        by_length[len(ids)].append(index)
+    by_length.pop(0, None)
+    for length, indices in by_length.items():
+        for start in range(0, len(indices), count := math.ceil(batch_tokens / length)):
+            group = indices[start : start + count]
+            yield group, np.array([tokens[index] for index in group])
 
 
 class TurnTokenizer:

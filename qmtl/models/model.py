@@ -184,7 +184,7 @@ class Model(nn.Module):
             pairs = permutations(enumerate(self.tasks), 2)
             entropies = {f"qre/{first}_to_{second}": gains[:, a, b] for (a, first), (b, second) in pairs}
         for first, second in both_ways(self.spec.links):
-            chances, after = output.logits[first].softmax(-1), self._after_each(output, first, second).softmax(-1)
+            chances, after = output.logits[first].softmax(-1), self.after_each(output, first, second).softmax(-1)
             indirect = (chances[..., None] * after).sum(1)
             effects[f"order_effect/{first}_to_{second}"] = variation(indirect, output.logits[second].softmax(-1))
         return entropies | output.explain() | effects
@@ -194,7 +194,7 @@ class Model(nn.Module):
         links = both_ways(spanning(self.spec.links))
         return Outputs(
             {task: logits[chosen].detach().cpu().numpy() for task, logits in output.logits.items()},
-            {link: self._after_each(output, *link)[chosen].detach().cpu().numpy() for link in links},
+            {link: self.after_each(output, *link)[chosen].detach().cpu().numpy() for link in links},
         )
 
     def learned(self) -> dict[str, Tensor]:
@@ -212,7 +212,8 @@ class Model(nn.Module):
                 part.load_state_dict(own)
         return self.eval()
 
-    def _after_each(self, output: Output, first: str, second: str) -> Tensor:
+    def after_each(self, output: Output, first: str, second: str) -> Tensor:
+        """The second task's logits after each class of the first, (turns, classes, classes)."""
         if (first, second) not in output.after_each:
             assert output.conditional is not None
             logits = output.logits[first]

@@ -103,6 +103,8 @@ def locate(model: str | Path) -> Path:
     ):
         if (folder / CONFIG).is_file() and (folder / WEIGHTS).is_file():
             return folder
+    if (path / files.EXPORT).is_file():
+        raise UserError(f"{path} is an export, which only predicts: name the model that it was made from")
     if path.exists():
         raise UserError(
             f"{path} is not a model folder, with {CONFIG} and {WEIGHTS}. "

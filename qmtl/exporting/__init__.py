@@ -1,0 +1,1 @@
+"""`qmtl export`: a model as ONNX graphs, which `qmtl.inference.exported` runs."""
