@@ -102,7 +102,7 @@ def run_line(line, monkeypatch):
     if not words or Path(words[0]).name != "qmtl":
         return  # installing, make, sbatch and wandb: .ci/run and the other tests cover what they can
     arguments = words[1:]
-    if arguments[0] == "push":  # it needs a hub: its own tests have one
+    if arguments[0] in ("push", "serve") or "-" in arguments:  # their own tests give them a hub, clients and stdin
         return
     if arguments[0] == "submit":
         arguments.insert(1, "--dry-run")

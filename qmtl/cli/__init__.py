@@ -19,6 +19,7 @@ COMMANDS = {
     "finetune": ("training", "train on from a saved model"),
     "predict": ("predict", "label texts, conversations, images and clips"),
     "export": ("export", "write a model as ONNX, which predicts without torch"),
+    "serve": ("serve", "answer requests over HTTP"),
     "push": ("push", "upload a model to Hugging Face"),
     "study": ("study", "compare recipes over seeds and folds, beside baselines"),
     "sweep": ("sweep", "run trials of a W&B sweep"),
