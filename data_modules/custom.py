@@ -18,6 +18,8 @@ from qmtl.data.splitting import Carver, Division
 from qmtl.data.tables import Row
 from qmtl.data.vectors import stream_name
 from qmtl.datamodule import ConversationData
+from qmtl.encoders.settings import ENCODED, NO_TRANSCRIBER, TRANSCRIBER, wants_transcripts
+from qmtl.encoders.speech import Transcriber
 from qmtl.errors import UserError
 from qmtl.models.model import ModelSpec
 from qmtl.saving import migrations
@@ -44,6 +46,7 @@ class Custom(ConversationData):
         folds: Cross-validate: test on one of this many parts of the training table. A study runs them all.
         fold: Which part, from 0.
         encoding: Of text files, such as cp1250. By default it is detected.
+        transcriber: The Whisper model, or none, for clips without text where `modalities` or the model asks for text.
     """
 
     def __init__(
@@ -60,6 +63,7 @@ class Custom(ConversationData):
         folds: int = 1,
         fold: int = 0,
         encoding: str | None = None,
+        transcriber: str = TRANSCRIBER,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -70,6 +74,7 @@ class Custom(ConversationData):
         self.tables = _tables({"train": train, "val": val, "test": test})
         self.kinds, self.label_map = _by_task(kinds), _by_task(label_map)
         self.expected: ModelSpec | None = None  # the model that is being tested
+        self.transcriber, self.continues_text = transcriber, False
 
     @cached_property
     def has_test(self) -> bool:  # type: ignore[override]
@@ -98,6 +103,9 @@ class Custom(ConversationData):
     def expecting(self, model: ModelSpec) -> Self:
         tasks = self.wanted_tasks or [task.name for task in model.tasks if not task.twin_of]
         return self._but(expected=model, wanted_tasks=tasks)
+
+    def continuing(self, model: ModelSpec) -> Self:
+        return self._but(continues_text="text" in model.widths)
 
     def available_tasks(self) -> list[Task]:
         _ = self._given
@@ -160,7 +168,9 @@ class Custom(ConversationData):
         if self.expected and not self.features:
             attached = {stream_name(fold(name)) for name in self.feature_files}
             widths = {name: width for name, width in self.expected.widths.items() if name not in attached}
-            columns = Columns.for_model(self.mapped, widths, tasks, keys, usual)
+            columns = Columns.for_model(
+                self.mapped, widths, tasks, [*keys, *["audio", "video"] * ("text" in widths)], usual
+            )
         else:
             columns = Columns(self.mapped, tasks, self.features, [*INPUTS, *keys], usual)
         return {
@@ -170,7 +180,7 @@ class Custom(ConversationData):
 
     def _dialogues(self, role: SplitName) -> list[Dialogue]:
         table, labelling = self._opened[role], self._labelling
-        dialogues = table.dialogues()
+        dialogues = self._transcribed(table)
         self.notes += table.notes()
         cells = [
             labelling.cells(turn.labels, Row(table.name, number, {}).error)
@@ -179,6 +189,24 @@ class Custom(ConversationData):
         ]
         labels = iter(labelling.labels(cells))
         return [d._replace(turns=[turn._replace(labels=next(labels)) for turn in d.turns]) for d in dialogues]
+
+    def _transcribed(self, table: Table) -> list[Dialogue]:
+        dialogues, has_text = table.dialogues(), "text" in table.roles
+        mute = sum(bool(turn.audio and not turn.text) for dialogue in dialogues for turn in dialogue.turns)
+        if not mute or self.rules == 1 or self.transcriber == NO_TRANSCRIBER:
+            return dialogues
+        read = self.wanted_modalities or (self.expected.widths if self.expected else ENCODED * self.continues_text)
+        if not read and not has_text:
+            self.notes.append(f"{table.name} has no text: to transcribe its clips, name text in --data.modalities")
+        if not wants_transcripts(read, has_text):
+            return dialogues
+        filled, failures = Transcriber(self.transcriber).fill([dialogue.turns for dialogue in dialogues])
+        note = f"{table.name}: {mute:,} turns without text are transcribed by {Path(self.transcriber).name}"
+        example = next((f"{path} ({why})" for path, why in failures.items()), "")
+        self.notes.append(
+            note + (f", but {len(failures):,} clips give no words, such as {example}" if failures else "")
+        )
+        return [dialogue._replace(turns=turns) for dialogue, turns in zip(dialogues, filled, strict=True)]
 
     @cached_property
     def _division(self) -> Division:

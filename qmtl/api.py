@@ -113,14 +113,27 @@ def compare(*runs: Place, split: SplitName | None = None) -> Comparison:
     return Comparison.of([Run(os.fspath(run)) for run in runs], split)
 
 
-def load(model: Place, device: str | None = None, encoders: Mapping[str, Place] | None = None) -> BasePredictor:
+def load(
+    model: Place,
+    device: str | None = None,
+    encoders: Mapping[str, Place] | None = None,
+    transcriber: Place | None = None,
+) -> BasePredictor:
     """A saved model, ready to predict.
 
     Args:
         model: A released model's name, a model or run folder, a Hugging Face repository, or an export.
         device: cpu or cuda. By default, a GPU if there is one.
         encoders: By modality, where the folder of a local encoder is now.
+        transcriber: The Whisper model for clips without text, or `none`. By default, openai/whisper-base.
     """
+    predictor = _predictor(model, device, encoders)
+    if transcriber:
+        predictor.transcriber = os.fspath(transcriber)
+    return predictor
+
+
+def _predictor(model: Place, device: str | None, encoders: Mapping[str, Place] | None) -> BasePredictor:
     if (manifest := Path(model, files.EXPORT).expanduser()).is_file():
         from qmtl.inference.exported import ExportedPredictor
 

@@ -202,6 +202,10 @@ class ConversationData(CorpusData):
         """The data set as it is read to test this model."""
         return self
 
+    def continuing(self, model: ModelSpec) -> Self:
+        """The data set as it is read to train on from this model."""
+        return self
+
     def as_of(self, rules: int) -> Self:
         """The data set as a run that was begun in that format read it."""
         return self if rules == self.rules else self._but(rules=rules)

@@ -12,7 +12,7 @@ import pytest
 from huggingface_hub import constants
 
 from qmtl import files
-from tests import made_up
+from tests import made_up, made_up_encoders
 from tests.conftest import fit, qmtl
 
 STAND_INS = {
@@ -21,6 +21,7 @@ STAND_INS = {
     "sentence-transformers/all-MiniLM-L6-v2": "text",
     "Qwen/Qwen2.5-7B": "text",
     "openai/whisper-tiny": "audio",
+    "openai/whisper-base": "transcriber",
     "facebook/dinov2-small": "vision",
 }
 BRIEFLY = {
@@ -45,6 +46,7 @@ def offline_hub(cache):
 def example_files(tiny, demo_run, tmp_path_factory):
     """The files that the docs speak of. The recipes' encoders and the released models have tiny stand-ins."""
     folder, commit = tmp_path_factory.mktemp("examples"), "0" * 40
+    made_up_encoders.transcriber(tiny.parent / "transcriber")
     for name, modality in STAND_INS.items():
         repository = folder / "hub" / f"models--{name.replace('/', '--')}"
         shutil.copytree(tiny.parent / modality, repository / "snapshots" / commit)
@@ -59,6 +61,8 @@ def example_files(tiny, demo_run, tmp_path_factory):
     table = next(Path(os.environ["QMTL_CACHE"]).rglob("demo.csv"))
     shutil.copytree(table.parent, work, dirs_exist_ok=True)
     shutil.copy(table, work / "chats.csv")
+    clips = [[made_up.clip(work / f"clip{n or ''}.mp4", pitch=200 + 50 * n).name, "ab"[n % 2]] for n in range(10)]
+    made_up.write_table(work / "clips.csv", [["audio", "emotion"], *clips])
     shutil.copytree(demo_run, work / "runs/demo")
     with offline_hub(folder / "hub"):
         fit(folder / "stand-in", "--config=meld-tuned", f"--data.root={work}/data/meld", *BRIEFLY["fit"])
@@ -102,7 +106,7 @@ def run_line(line, monkeypatch):
     if not words or Path(words[0]).name != "qmtl":
         return  # installing, make, sbatch and wandb: .ci/run and the other tests cover what they can
     arguments = words[1:]
-    if arguments[0] in ("push", "serve") or "-" in arguments:  # their own tests give them a hub, clients and stdin
+    if arguments[0] in ("push", "serve"):  # their own tests give them a hub and clients
         return
     if arguments[0] == "submit":
         arguments.insert(1, "--dry-run")

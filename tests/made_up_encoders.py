@@ -61,3 +61,31 @@ def whisper(folder, seconds=30, **sizes):
 def resnet(folder):
     transformers.ViTImageProcessorPil(size={"shortest_edge": 32}).save_pretrained(folder)  # keeps the aspect ratio
     return save(folder, "resnet", embedding_size=4, hidden_sizes=[8, 12], depths=[1, 1])
+
+
+def transcriber(folder):
+    """A whole Whisper, which says made-up words."""
+    marks = [
+        f"<|{name}|>" for name in ["endoftext", "startoftranscript", "en", "transcribe", "nospeech", "notimestamps"]
+    ]
+    vocabulary = {token: number for number, token in enumerate([*(f"Ġ{word}" for word in WORDS.split()), *marks])}
+    end, start, english, task, _, untimed = (vocabulary[mark] for mark in marks)
+    tokenizer = transformers.WhisperTokenizer(vocabulary, [], extra_special_tokens=marks[1:])
+    transformers.WhisperProcessor(transformers.WhisperFeatureExtractor(), tokenizer).save_pretrained(folder)
+    sizes = {"layers": 1, "attention_heads": 1, "ffn_dim": 8}
+    settings = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()}
+    ids = {"pad_token_id": end, "bos_token_id": end, "eos_token_id": end, "decoder_start_token_id": start}
+    torch.manual_seed(0)
+    config = transformers.WhisperConfig(vocab_size=len(vocabulary), d_model=8, init_std=0.3, **settings, **ids)
+    model = transformers.WhisperForConditionalGeneration(config)
+    model.generation_config = transformers.GenerationConfig(
+        **ids,
+        is_multilingual=True,
+        lang_to_id={"<|en|>": english},
+        task_to_id={"transcribe": task},
+        no_timestamps_token_id=untimed,
+        suppress_tokens=list(range(start, untimed + 1)),
+        begin_suppress_tokens=[end],
+    )
+    model.save_pretrained(folder)
+    return str(folder)

@@ -96,7 +96,7 @@ def test_the_classical_twin_on_a_frozen_encoder_prints_its_agreement(encoder, tm
 
 def test_an_int8_decoder_stays_close_and_a_turn_does_not_depend_on_its_batch(tmp_path):
     encoder = made_up_encoders.decoder(tmp_path / "encoder", "mistral")
-    model = random_model(tmp_path / "model", encoder, method="lora", window=64)
+    model = random_model(tmp_path / "model", encoder, models.Classical(), method="lora", window=64)
     export = load(exported(model, "--int8"))
     found, expected = export.predict(ROWS), load(model).predict(ROWS)
     chances = np.array([[list(row["mood"]["probabilities"].values()) for row in rows] for rows in (found, expected)])
@@ -117,10 +117,12 @@ def test_what_cannot_be_exported_is_refused_by_name(demo_run, source, export, tm
     assert not (tmp_path / "out").exists()
 
 
-def test_an_export_that_disagrees_leaves_the_earlier_one(export, tmp_path, refused, monkeypatch):
+def test_an_export_that_disagrees_leaves_the_earlier_one(export, encoder, tmp_path, refused, monkeypatch):
     earlier = shutil.copytree(export, tmp_path / "export")
-    model, label = random_model(tmp_path / "model", network=models.Classical()), Predictor.label
-    monkeypatch.setattr(Predictor, "label", lambda *arguments: label(*arguments)[::-1])
+    model = random_model(tmp_path / "model", encoder)
+    monkeypatch.setattr(
+        "qmtl.exporting.export._write", lambda *given: shutil.copytree(export, given[2], dirs_exist_ok=True)
+    )
     assert "was not kept" in refused("export", model, "--out", earlier)
     assert load(earlier).predict("my cat") == load(export).predict("my cat")
     assert {path.name for path in tmp_path.iterdir()} == {"export", "model"}

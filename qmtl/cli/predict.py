@@ -39,7 +39,7 @@ def parse_predict(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument(
         "file",
         nargs="?",
-        help="a table with text, and optionally id, conversation, speaker and media; or - for stdin",
+        help="a table with text or media, and optionally id, conversation, speaker; a clip; or - for stdin",
     )
     parser.add_argument(
         "--text", action="append", help="a text to label, in place of a file; repeat it for a conversation"
@@ -56,6 +56,7 @@ def parse_predict(arguments: list[str]) -> argparse.Namespace:
         metavar="TASK",
         help="a task whose labels the file holds; with --text, TASK=LABEL",
     )
+    parser.add_argument("--transcriber", metavar="NAME", help="the Whisper model for clips without text, or none")
     parser.add_argument("--device", help="cpu or cuda; by default a GPU if there is one")
     options = parser.parse_intermixed_args(arguments)
     if (options.file is None) == (options.text is None):
@@ -72,6 +73,7 @@ def check_predict(arguments: list[str]) -> None:
     """Find a mistake, and download the model, without predicting."""
     from qmtl.data.columns import Columns
     from qmtl.data.dialogues import Table
+    from qmtl.inference.clips import ROLES
     from qmtl.saving.format import SavedModel
 
     options = parse_predict(arguments)
@@ -81,8 +83,9 @@ def check_predict(arguments: list[str]) -> None:
         saved = SavedModel.read(options.model).with_encoders(options.encoders)
         saved.locate_encoders()
         widths = saved.spec.widths
-    if options.file not in (None, STDIN):
-        columns = Columns.for_model(options.columns, widths, list(map(fold, options.given)))
+    if options.file not in (None, STDIN) and Path(options.file).suffix.lower() not in ROLES:
+        spoken = ["audio", "video"] if "text" in widths else []
+        columns = Columns.for_model(options.columns, widths, list(map(fold, options.given)), spoken)
         Table(options.file, columns, options.encoding, widths=widths)
 
 
@@ -92,7 +95,7 @@ def predict_command(arguments: list[str]) -> None:
     with importing():
         from qmtl.inference.lines import rows_of_lines
 
-        predictor = load(options.model, options.device, options.encoders)
+        predictor = load(options.model, options.device, options.encoders, options.transcriber)
     if options.text:
         given = dict(pair.split("=", 1) for pair in options.given)  # they describe the last turn
         rows = [{"text": text, "conversation": "-"} for text in options.text]

@@ -48,7 +48,7 @@ def load(auto_class: str, encoder: Encoder, **options: Any) -> Any:
     folder, loader = locate(encoder), getattr(transformers, auto_class).from_pretrained
     refusal = f"cannot load the encoder {encoder.name!r}"
     try:
-        with _quiet():
+        with quiet():
             if auto_class != "AutoModel":
                 loaded, absent = loader(folder, trust_remote_code=False, **options), []
             else:
@@ -159,7 +159,7 @@ def _first_line(error: Exception) -> str:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """An encoder's unused pretraining head is no news. The caller's own settings are put back."""
     import transformers
 

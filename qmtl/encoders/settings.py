@@ -136,5 +136,12 @@ class Encoders:
         )
 
 
+def wants_transcripts(modalities: Container[str], has_text: bool) -> bool:
+    """For a table's turns that have sound and no text. Where the sound is read too, a gap in the text stays a gap."""
+    return "text" in modalities and not (has_text and "audio" in modalities)
+
+
+TRANSCRIBER, NO_TRANSCRIBER = "openai/whisper-base", "none"
+TURN_SECONDS = 30  # what Whisper hears at once, and the most that is transcribed of one turn
 Encoder = TextEncoder | AudioEncoder | VisionEncoder
 ENCODED = ("text", "audio", "vision")  # any other modality is a column of precomputed features

@@ -4,9 +4,10 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -16,12 +17,17 @@ from qmtl.data.records import held_records
 from qmtl.data.schema import Conversation, fold
 from qmtl.data.split import Split
 from qmtl.data.streams import AlignedStream, Stream
+from qmtl.encoders.settings import NO_TRANSCRIBER, TRANSCRIBER
 from qmtl.errors import UserError
+from qmtl.inference.clips import ROLES, clip_predictions
 from qmtl.inference.live import LiveConversation, LiveText, live_stream
-from qmtl.inference.request import Prediction, Request
+from qmtl.inference.request import Prediction, Request, with_transcript
 from qmtl.tasks import Classification, Task
 from qmtl.tasks.calibration import Calibration, Outputs
 from qmtl.tasks.joint import Link
+
+if TYPE_CHECKING:
+    from qmtl.encoders.speech import Transcriber
 
 Rows = Iterable[Mapping[str, Any] | str]
 Renamed = Mapped | None
@@ -41,6 +47,7 @@ class BasePredictor(ABC):
     calibration: Calibration
     reach: int | None  # how many earlier turns the network reads, if not all
     sees_later: bool
+    transcriber: str = TRANSCRIBER  # a Whisper model
 
     def predict(
         self, rows: Rows, columns: Renamed = None, modalities: Modalities = None, given: Collection[str] = ()
@@ -70,17 +77,19 @@ class BasePredictor(ABC):
         explain: bool = False,
         encoding: str | None = None,
     ) -> Iterator[Prediction]:
-        """Predictions in order, for a file or rows of any length.
+        """Predictions in order, for a table's file, a clip, or rows of any length.
 
         A file or a collection goes a few conversations at a time. Rows from any other iterable, such as a generator,
         are answered one by one, each before the next is asked for.
         """
         request = self.request(columns, modalities, given, explain)
         if isinstance(path, str | os.PathLike):
-            return self._stream(request.file(Path(path), encoding), request)
+            if Path(path).suffix.lower() in ROLES:
+                return clip_predictions(self, Path(path), request)
+            return self.table_predictions(request.file(Path(path), encoding), request)
         if not isinstance(path, Sized):
             return live_stream(self, path, request)
-        return self._stream(request.table(_held(path)), request) if len(path) else iter(())
+        return self.table_predictions(request.table(_held(path)), request) if len(path) else iter(())
 
     def conversation(
         self, columns: Renamed = None, modalities: Modalities = None, given: Collection[str] = (), explain: bool = False
@@ -116,7 +125,11 @@ class BasePredictor(ABC):
                 f"{unlinked[0]} cannot be given: the model predicts {', '.join(linked) or 'no tasks'} jointly"
             )
         tasks = [cast(Classification, linked[name]) for name in names]
-        return Request(self.widths, columns, modalities or self.widths, tasks, explain)
+        modalities = modalities or self.widths
+        transcribes = "text" in modalities and self.transcriber != NO_TRANSCRIBER
+        return Request(
+            self.widths, columns, modalities, tasks, explain, (lambda: self._speech) if transcribes else None
+        )
 
     def check_live(self) -> None:
         if self.sees_later:
@@ -133,8 +146,9 @@ class BasePredictor(ABC):
         return ordered
 
     def label(self, conversations: Sequence[Conversation], request: Request) -> list[Prediction]:
-        split = Split.of(conversations, request.given)
-        return self.answer(split, self.encode(split, request.modalities), request)
+        split = Split.of(request.transcribed(conversations), request.given)
+        found = self.answer(split, self.encode(split, request.modalities), request)
+        return list(map(with_transcript, found, chain(*conversations), split.turns))
 
     def answer(self, split: Split, encoded: Encoded, request: Request) -> list[Prediction]:
         outputs, explanations = self.outputs(split, encoded, request.explain)
@@ -146,10 +160,17 @@ class BasePredictor(ABC):
             prediction["explanation"] = {name: column[index] for name, column in explanations.items()}
         return found
 
-    def _stream(self, table: Table, request: Request) -> Iterator[Prediction]:
+    def table_predictions(self, table: Table, request: Request) -> Iterator[Prediction]:
+        request = request.of(table)
         request.check(table, _TURNS_AT_ONCE)  # before anything is printed
         for batch in request.batches(table, _TURNS_AT_ONCE):
             yield from self.each([batch], request)[0]
+
+    @cached_property
+    def _speech(self) -> "Transcriber":
+        from qmtl.encoders.speech import Transcriber
+
+        return Transcriber(self.transcriber, getattr(self, "device", None))
 
 
 def _held(rows: Any) -> list[Any]:

@@ -11,7 +11,7 @@ from qmtl.data.schema import Turn
 from qmtl.data.split import Split
 from qmtl.data.streams import Stream
 from qmtl.encoders.tokens import Reading, Windowing
-from qmtl.inference.request import Prediction, Request
+from qmtl.inference.request import Prediction, Request, with_transcript
 
 if TYPE_CHECKING:
     from qmtl.inference.base import BasePredictor
@@ -60,11 +60,12 @@ class LiveConversation:
         said = {"text": text, "speaker": speaker}
         names = {role: str(own[0]) for role, own in self._request.columns.given.items() if own}
         row = {names.get(role, role): value for role, value in said.items() if value or not columns} | columns
-        return self.extend(_read(row, self._request, self._count)[1])[-1]
+        return self.extend(*_read(row, self._request, self._count)[1:])[-1]
 
-    def extend(self, dialogue: Dialogue) -> list[Prediction]:
+    def extend(self, dialogue: Dialogue, request: Request) -> list[Prediction]:
         """The predictions for turns that have been read from a table already."""
-        found = list(map(self._add, dialogue.turns))
+        (turns,) = request.transcribed([dialogue.turns])
+        found = list(map(with_transcript, map(self._add, turns), dialogue.turns, turns))
         return [answer for answer, place in zip(found, dialogue.places, strict=True) if place != CONTEXT]
 
     def rest(self) -> None:
@@ -86,9 +87,9 @@ def live_stream(predictor: "BasePredictor", rows: Iterable[Any], request: Reques
     """A row with the `conversation` of an earlier one continues it."""
     chats, recent = dict[Hashable, LiveConversation](), dict[LiveConversation, None]()
     for before, row in enumerate(rows):
-        name, dialogue = _read(row, request, before)
+        name, dialogue, applied = _read(row, request, before)
         if not name:
-            yield from predictor.each([[dialogue]], request)[0]
+            yield from predictor.each([[dialogue]], applied)[0]
             continue
         if name not in chats:
             predictor.check_live()
@@ -97,15 +98,15 @@ def live_stream(predictor: "BasePredictor", rows: Iterable[Any], request: Reques
         if len(recent) > _AWAKE:
             del recent[idle := next(iter(recent))]
             idle.rest()
-        yield from chats[name].extend(dialogue)
+        yield from chats[name].extend(dialogue, applied)
 
 
-def _read(row: Any, request: Request, before: int) -> tuple[Hashable, Dialogue]:
-    """What names the row's conversation, if anything does, and its turns."""
+def _read(row: Any, request: Request, before: int) -> tuple[Hashable, Dialogue, Request]:
+    """What names the row's conversation, if anything does; its turns; and the request as it applies to them."""
     table = request.table([row], before)
-    request.check(table, 1)
+    (request := request.of(table)).check(table, 1)
     ((dialogue,),) = request.batches(table, 1)
-    return len(dialogue.turns) == 1 and table.key(next(iter(table.rows()))), dialogue
+    return len(dialogue.turns) == 1 and table.key(next(iter(table.rows()))), dialogue, request
 
 
 def _joined(turns: Sequence[dict[str, np.ndarray]]) -> dict[str, Stream]:

@@ -78,10 +78,14 @@ class Job:
             corpus = reader.read_corpus(["test"])
             corpus = corpus.for_model(self.tested.spec.tasks, self.tested.spec.widths)
         else:
+            parent = self.module.parent
+            reader = reader.continuing(parent.spec) if parent else reader
             names: list[SplitName] = (
                 ["train", "val", "test"] if self.asked["test"] and reader.has_test else ["train", "val"]
             )
-            if (key := json.dumps([self.asked["data"], reader.rules, names])) not in self._corpora:
+            if (
+                key := json.dumps([self.asked["data"], reader.rules, names, parent and parent.checksum])
+            ) not in self._corpora:
                 self._corpora[key] = reader.read_corpus(names)
             corpus = self._corpora[key]
         if not self.asked["keep_seen"]:
