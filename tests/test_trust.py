@@ -169,3 +169,26 @@ def test_wandb_gets_neither_text_nor_paths_unless_asked(reviews, tmp_path):
     assert b"love " not in private and b"hate " not in private
     assert bytes(reviews[0]) not in private
     assert b"love " in sent("asked", "--wandb.text=true")
+
+
+def test_an_encoder_without_its_tokenizer_is_never_used(reviews, tmp_path, refused):
+    half = shutil.copytree(reviews[0] / "encoder", tmp_path / "half", ignore=shutil.ignore_patterns("token*", "vocab*"))
+    assert "tokenizer" in refused("fit", *reviews[1], f"--encoders.text.name={half}", "--out", tmp_path / "run")
+
+
+def test_zeroed_bytes_in_the_cache_change_no_score(reviews, tmp_path, monkeypatch):
+    monkeypatch.setenv("QMTL_CACHE", str(tmp_path / "cache"))
+    expected = fit(tmp_path / "whole", *reviews[1])
+    with max((tmp_path / "cache").rglob("*.arrow"), key=lambda path: path.stat().st_size).open("r+b") as shard:
+        shard.seek(-1600, os.SEEK_END)
+        shard.write(bytes(512))
+    assert fit(tmp_path / "mended", *reviews[1]) == pytest.approx(expected, abs=1e-4)
+
+
+def test_more_seconds_than_whisper_hears_are_refused(tiny, tmp_path, refused):
+    import transformers
+
+    whisper = shutil.copytree(tiny.parent / "audio", tmp_path / "whisper")
+    transformers.WhisperFeatureExtractor().save_pretrained(whisper)
+    flags = ["--data.modalities=[audio]", f"--encoders.audio.name={whisper}", "--encoders.audio.max_seconds=60"]
+    assert "at most 30 s" in refused("prepare", "--download-only", "--config=demo", *flags)
