@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import xxhash
 
 from qmtl.data import sources
 from qmtl.data.holdout import hold_out
@@ -22,6 +23,7 @@ SHA256 = {
     "sarcasm_data.json": "ec9533032c5f143f197cb5fa5d4b29ab9bf56a20b0dc05d5b31d052f5957d39c",
     "split_indices.p": "2adea94590e2ab49cde5e96543c75ec4006fd1e9cbd556a82382692c8b045306",
 }
+_KEYS, _SORTED_KEYS = "e47298c740f6999b", "1970594e7c419e89"  # hashes of the official file's keys
 SARCASM = ("not_sarcastic", "sarcastic")
 SENTIMENTS = {"-1": "negative", "0": "neutral", "1": "positive"}
 # The label file has no legend: these names are inferred from a later relabelling of the same items.
@@ -117,6 +119,9 @@ class MUStARD(ConversationData):
         except (KeyError, TypeError, AttributeError, ValueError) as error:
             raise UserError(f"{path} is not laid out as MUStARD's file is: {error!r}") from error
         if not self.by_speaker:
+            as_given, as_sorted = (xxhash.xxh3_64_hexdigest(" ".join(keys).encode()) for keys in (items, sorted(items)))
+            if as_sorted == _SORTED_KEYS and as_given != _KEYS:
+                raise UserError(f"{path} has been reordered, and the folds number its items. {_DOWNLOADABLE}")
             tested = read_test_fold(self.tree.require("split_indices.p", _DOWNLOADABLE), self.fold, len(items))
         rest = [conversation for index, conversation in enumerate(conversations) if index not in tested]
         train, val = hold_out(rest, 0.15, [filter(None, [utterance_hash(turns[-1].text)]) for turns in rest])

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qmtl.errors import UserError
-from qmtl.training.folder import RunFolder
 
 if TYPE_CHECKING:
     import datasets
@@ -26,6 +26,8 @@ class Run:
     """
 
     def __init__(self, path: str | Path | Run) -> None:
+        from qmtl.training.folder import RunFolder  # here, so that `import qmtl` imports no library
+
         self.path = Path(path).expanduser()
         self._folder = RunFolder(self.path)
         if not self._folder.about():
@@ -82,12 +84,21 @@ class Run:
         return Predictions.load(self.path, split, self._corpus)
 
     def _corpus(self) -> Corpus:
+        """The data, read again. The folder may be someone else's, so it gets no say in which code is imported."""
         from qmtl.config import RunConfig
         from qmtl.hosting import tidily
         from qmtl.jobs.job import Job
+        from qmtl.training.folder import flatten
 
-        tested = None if "val" in self.splits else self.settings["init"]
+        stored = self.settings
+        for key, value in flatten({"data": stored["data"]}).items():
+            module = str(value).rpartition(".")[0]
+            if key.endswith("class_path") and module != "data_modules" and module not in sys.modules:
+                raise UserError(f"{self.path} needs its data read again, by {value}: if that is yours, import it first")
+        tested = None if "val" in self.splits else stored["init"]
+        overrides = {name: stored[name] for name in ("data", "test", "init", "leave_out", "keep_seen")}
+        overrides["model.teacher"] = stored["model"]["teacher"]
         with tidily():
-            job = Job(RunConfig((str(self.path / "config.yaml"),), start=tested, scoring_only=bool(tested)))
+            job = Job(RunConfig((), tuple(overrides.items()), tested, scoring_only=bool(tested), begun_in=1))
             self._folder.check_identities(job.identities)
             return job.corpus

@@ -1,4 +1,5 @@
 import csv
+import json
 import pickle
 
 import openpyxl
@@ -178,3 +179,10 @@ def test_real_mustard(real_data):
 def test_real_memotion(real_data):
     data = Memotion(str(real_data / "memotion"))
     assert sum(len(data.corpus[name]) for name in SPLITS) == 6992
+
+
+def test_a_sorted_copy_of_mustard_is_refused(real_data, tmp_path):
+    items = json.loads((real_data / "mustard/sarcasm_data.json").read_bytes())
+    (tmp_path / "sarcasm_data.json").write_text(json.dumps(items, sort_keys=True))
+    with pytest.raises(UserError, match="reordered"):
+        MUStARD(str(tmp_path)).read("test")

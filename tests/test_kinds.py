@@ -12,8 +12,10 @@ from sklearn import metrics as sk
 import qmtl as package
 from data_modules import Custom
 from qmtl import UserError, models
+from qmtl.report import run_charts
 from qmtl.tasks import Rule, Task
 from qmtl.tasks.calibration import Calibration, Leanings, Outputs
+from qmtl.training.panels import closing_panels
 from tests.conftest import fit, qmtl
 from tests.made_up_labels import TASKS, mixed_rows, mixed_table
 from tests.test_networks import WIDTHS, batch_of, random_split
@@ -108,6 +110,13 @@ def test_predictions_the_card_and_testing_know_the_kinds(run, table, tmp_path, c
     scores = fit(tmp_path, table[0], command=("test", run.path))
     assert scores == {key: value for key, value in run.metrics.items() if key.startswith("test/")}
     assert "  stars (ordinal): 1 " in capsys.readouterr().err
+
+
+def test_every_kind_reaches_wandb_and_the_report(run):
+    panels = closing_panels(run.stored("test"), run.metrics, ())
+    assert {row[0] for row in panels["test/predictions"][1]["data"]} == set(TASKS)
+    titles = {chart.title for chart in run_charts.errors(run.stored("test").parts) if chart and chart.files}
+    assert {"Confusion: stars", "Predictions: valence", "By class: tags"} <= titles
 
 
 def test_every_kind_is_fine_tuned_and_distilled(run, table, tmp_path):

@@ -229,7 +229,7 @@ def test_help_and_list_import_nothing_heavy(capsys, monkeypatch):
     monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
     out, imports = start("--help").communicate()
     assert "finetune" in out
-    assert "torch" not in imports
+    assert "torch" not in imports and "numpy" not in imports
     assert qmtl("list") == 0
     assert {"demo", "meld", "meld-tuned", "mustard", "memotion", "joint", "custom"} <= set(
         capsys.readouterr().out.split()

@@ -138,7 +138,10 @@ def test_settings_without_effect_are_refused_or_named(reviews, tiny, tmp_path, r
     test = ["test", reviews[0] / "run", *reviews[1][:3]]
     assert "max_tokens" in refused(*test, "--encoders.text.max_tokens=9", "--out", tmp_path / "run")
     fit(tmp_path / "run", "--model.learning_rate=1", command=test)
-    assert "No effect on a test: model.learning_rate" in capsys.readouterr().err
+    assert "No effect on this test: model.learning_rate" in capsys.readouterr().err
+    idle = ["model.teacher_share", "model.encoder_learning_rate", "model.network.window", "encoders.vision.frames"]
+    assert qmtl("prepare", *reviews[1], *(f"--{name}=1" for name in idle)) == 0
+    assert f"No effect on this run: {', '.join(idle)}\n" in capsys.readouterr().err
 
 
 def test_a_shared_model_names_no_folder_and_takes_its_encoder_anew(reviews, tmp_path, monkeypatch, capsys, refused):

@@ -39,7 +39,7 @@ def _flags(arguments: list[str]) -> Iterator[tuple[str, str]]:
         if not word.startswith("-"):
             raise UserError(f"{word!r} follows no flag. A list is written '[a, b]'")
         name, equals, value = word.lstrip("-").partition("=")
-        if not equals:
+        if not equals and name != "print_config":
             value = next(words, "--")
             if value.startswith("--"):
                 raise UserError(f"--{name} needs a value, such as true")

@@ -16,6 +16,7 @@ from qmtl.datamodule import CorpusData
 from qmtl.encoders import Encoders
 from qmtl.encoders.settings import ENCODED
 from qmtl.errors import UserError
+from qmtl.jobs.idle import idle_settings
 from qmtl.saving import migrations
 from qmtl.saving.format import SavedModel
 from qmtl.training import launch
@@ -137,6 +138,8 @@ class Job:
             self.best.check(self.corpus)
             _ = self.validations
         self.corpus.check_media()
+        if idle := idle_settings(dict(self.config.overrides), self.asked, self.corpus, self.module, self.scoring_only):
+            console.say(f"No effect on this {'test' if self.scoring_only else 'run'}: {', '.join(idle)}")
         _ = self.settings
         if self.origin:
             self._check_extension(self.origin)
@@ -148,10 +151,6 @@ class Job:
         )
         if changed := [key for key in asked if asked[key] != stored[key] and not key.endswith((".name", ".precision"))]:
             raise UserError(f"{changed[0]} is {stored[changed[0]]!r} in the model, and cannot change when it is tested")
-        given = dict(self.config.overrides)
-        idle = [key for key in given if key.startswith(("model.", "early_stopping.", *LIMITS, "extend"))]
-        if idle := [key for key in idle if not key.startswith("model.task_weights")]:
-            console.say(f"No effect on a test: {', '.join(idle)}")
 
     def _check_extension(self, origin: RunFolder) -> None:
         def changes(limits_may_rise: bool) -> list[str]:

@@ -4,6 +4,7 @@ import csv
 import hashlib
 import json
 import re
+import shutil
 import tarfile
 from contextlib import chdir, redirect_stderr
 from io import StringIO
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from qmtl import load
+from qmtl import Run, UserError, compare, load
 from tests.conftest import fit, qmtl
 from tests.examples import offline_hub
 from tests.release.compare import assert_holds
@@ -80,6 +81,20 @@ def test_a_finished_run_prints_its_scores_and_is_left_as_it_is(name, capsys):
     assert qmtl(*EXPECTED["finished"][name]["command"]) == 0
     assert f"{100 * metrics(f'runs/{name}')['test/sentiment/f1_weighted']:.1f}" in capsys.readouterr().out
     assert contents(f"runs/{name}") == before
+
+
+@pytest.mark.parametrize("name", EXPECTED["finished"])
+def test_stored_predictions_gain_their_labels_and_give_the_stored_scores(name):
+    scores = Run(f"runs/{name}").stored("test").scores()
+    assert_holds(scores, only("^test/(sentiment|sarcasm)/", metrics(f"runs/{name}")))
+    assert not any(one.difference for one in compare(f"runs/{name}", "runs/finished").differences if one.score != "nll")
+
+
+def test_a_stored_run_cannot_make_its_reader_import_code(tmp_path):
+    config = shutil.copytree("runs/finished", tmp_path / "run") / "config.yaml"
+    config.write_text(config.read_text().replace("data_modules.Custom", "this.Custom"))
+    with pytest.raises(UserError, match="import it first"):
+        Run(tmp_path / "run").predictions()
 
 
 def test_testing_a_finished_run_gives_its_stored_scores(tmp_path):
