@@ -12,12 +12,18 @@ CPU = torch.device("cpu")
 
 def default_device() -> torch.device:
     """This rank's GPU, or the CPU. Apple's MPS lacks the complex linear algebra that the models need."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES", "") not in ("", "-1", "NoDevFiles"):  # as schedulers set it
+    if _gpus_were_given():
         check_gpus()
     if not torch.cuda.is_available():
         return CPU
     local_rank = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
     return torch.device("cuda", local_rank % torch.cuda.device_count())
+
+
+def _gpus_were_given() -> bool:
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        return os.environ["CUDA_VISIBLE_DEVICES"] not in ("", "-1", "NoDevFiles")
+    return os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0"
 
 
 def check_gpus() -> None:

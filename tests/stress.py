@@ -66,6 +66,10 @@ def signals(folder, job):
     )
 
 
+def _latest(run):
+    return max((int(path.stem[5:]) for path in run.glob("checkpoints/step-*.ckpt")), default=0)
+
+
 def kills(folder, job):
     def run(name):
         return start(*job, "--checkpoint_minutes=0", "--out", folder / name)  # it is always writing
@@ -77,11 +81,11 @@ def kills(folder, job):
         name, step = f"{disk.name}/killed", 0
         for _ in range(TIMES):
             with run(name) as process:
-                next(line for line in process.stderr if line.startswith("test:"))
-                time.sleep(random.uniform(0.1, 0.4))
+                wait_for(lambda step=step: _latest(folder / name) > step)
+                time.sleep(random.uniform(0, 0.3))
                 process.kill()
             previous, step = step, (newest_checkpoint(folder / name / "checkpoints") or {"step": 0})["step"]
-            assert step >= previous
+            assert step > previous
         print(f"{TIMES} kills, up to step {step}: a checkpoint loaded after each")
         subprocess.run(
             ["fallocate", "-l", str(shutil.disk_usage(disk).free - 30_000), str(disk / "filler")], check=True

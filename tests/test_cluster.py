@@ -194,7 +194,8 @@ def test_tasks_get_the_set_ups_variables_and_their_gpus_cpus(planted, tmp_path):
     assert "seen here 2" in (tmp_path / f"slurm-{number}.out").read_text()
 
 
-def test_a_job_that_is_given_a_gpu_does_not_train_without_it(planted, tmp_path):
+def test_a_job_that_is_given_a_gpu_does_not_train_without_it(planted, tmp_path, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     assert ended(submit("--gpus-per-node=1", "--", "fit", *planted, "--out", tmp_path)) == {"FAILED"}
     assert "cannot use the GPU" in survey(tmp_path)[0].why
 
