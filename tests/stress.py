@@ -168,7 +168,7 @@ def tracked(folder, job):
 
 
 def outage(folder, job):
-    server, seconds = _serve(folder), {}
+    server = _serve(folder)
     for name in ("whole", "cut"):
         began = time.monotonic()
         with start(*job, "--wandb.project=p", "--out", folder / name) as process:
@@ -177,13 +177,14 @@ def outage(folder, job):
                 assert not (folder / "cut/metrics.json").exists(), "the run was too short"
                 server.stop()
             said = process.communicate()[1]
-        seconds[name] = time.monotonic() - began
+        after = time.time() - (folder / name / "metrics.json").stat().st_mtime
+        print(f"{name}: {time.monotonic() - began:.0f} s, of which {after:.0f} s came after metrics.json")
         assert process.returncode == 0, said
     assert "qmtl sync" in said
     server.start()
     start("sync", folder / "cut").communicate()
     _check_tracked(server, folder / "cut", folder / "whole")
-    print(f"{seconds['cut']:.0f} s with the outage and {seconds['whole']:.0f} s without. A later sync lost nothing")
+    print("a later sync lost nothing")
 
 
 if __name__ == "__main__":
