@@ -2,7 +2,7 @@
 
 Both sides have the same encoder, precision, trainable weights, texts, labels and schedule, and about as many turns in a
 step. QMTL_BENCH_COMMENTS and QMTL_BENCH_DIALOGUES set how much of GoEmotions and of MELD makes an epoch.
-QMTL_BENCH_SCORED validation turns are then predicted by both sides, to check that they learn alike.
+Both sides then predict validation comments, to check that they learn alike.
 """
 
 import io
@@ -10,7 +10,7 @@ import json
 import os
 import time
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -29,8 +29,7 @@ from qmtl.data.schema import Turn
 from qmtl.encoders import TextEncoder, Tuning, hub
 from tests import made_up
 
-COMMENTS = int(os.environ.get("QMTL_BENCH_COMMENTS", 1280))
-SCORED = int(os.environ.get("QMTL_BENCH_SCORED", 0))
+COMMENTS = int(os.environ.get("QMTL_BENCH_COMMENTS", 2560))
 RATES = {"lora": 6e-4, "full": 2e-5}
 
 
@@ -55,7 +54,7 @@ class Contest:
         flags += [f"--encoders.text.name={self.encoder}", f"--encoders.tuning.template={json.dumps(self.template)}"]
         flags += [f"--encoders.tuning.method={method}", f"--model.encoder_learning_rate={RATES[method]}"]
         flags += ["--model.class_balance=0", "--model.label_smoothing=0", "--model.calibration=temperature"]
-        flags += [f"--out={folder / 'run'}"]
+        flags += ["--report=false", f"--out={folder / 'run'}"]
         with console.quiet(), redirect_stdout(io.StringIO()):
             assert run_command(["fit", "--config=custom", "--config=tuned", *flags]) == 0
         (elapsed,) = json.loads((folder / "run" / "timing.json").read_text())["epoch_seconds"]
@@ -173,24 +172,23 @@ def made_up_comments(count):
 
 
 def comments(split, count):
-    """The first of GoEmotions' comments that have one label."""
+    """The first of GoEmotions' comments that have one label. A rare long one would pad a whole batch of Trainer's."""
     folder = Path(os.environ.get("QMTL_TEST_DATA", ""), "goemotions")
     if not folder.is_dir():
         print("QMTL_TEST_DATA has no goemotions: it is made up")
         return made_up_comments(count)
     names = (folder / "labels.txt").read_text("utf-8").split()
     rows = (line.split("\t") for line in (folder / f"{split}.tsv").read_text("utf-8").splitlines())
-    return [[Turn("", text, labels={"emotion": names[int(label)]})] for text, label, _ in rows if label.isdigit()][
-        :count
-    ]
+    usual = [(text, names[int(label)]) for text, label, _ in rows if label.isdigit() and len(text.encode()) < 200]
+    return [[Turn("", text, labels={"emotion": label})] for text, label in usual[:count]]
 
 
 def main():
     transformers.logging.set_verbosity_error()
-    singles = Contest(comments("train", COMMENTS), comments("dev", SCORED), "{text}", 32, 32)
-    singles.report_floor(*singles.run(f"a LoRA epoch of {len(singles.train)} single turns"))
-    singles.run("the same, with every weight trained", "full")
-    val = meld_dialogues("val", SCORED // 10) if SCORED else []
-    dialogues = Contest(meld_dialogues("train", DIALOGUES), val, Tuning.template, 6, 16, accumulate=4)
+    singles = Contest(comments("train", COMMENTS), comments("dev", COMMENTS // 4), "{text}", 32, 32)
+    singles.report_floor(*singles.run(f"a LoRA epoch of {COMMENTS} single turns"))
+    fewer = replace(singles, train=singles.train[: COMMENTS // 4], val=[])
+    fewer.run(f"every weight trained, {len(fewer.train)} single turns", "full")
+    dialogues = Contest(meld_dialogues("train", DIALOGUES), [], Tuning.template, 6, 16, accumulate=4)
     what = f"a LoRA epoch of {len(dialogues.train)} dialogues, {len(labels(dialogues.train))} turns"
     dialogues.report_floor(*dialogues.run(what, window=4))
