@@ -8,7 +8,7 @@ Recipes are given by position, and settings by section, under the names that the
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -170,5 +170,7 @@ def _dotted(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             # The class comes first, since it decides which settings there are.
             for name in sorted(given, key=lambda name: name != "class_path"):
                 yield f"{section}.{'val' if name == 'validation' else name}", given[name]
+        elif section == "data" and isinstance(given, Sized) and not isinstance(given, str):
+            yield "data.train", given
         else:
             yield "model.class_path" if section == "model" else section, given

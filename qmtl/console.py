@@ -63,5 +63,5 @@ def table_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
         table.add_row(*map(str, row))
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 240
     options: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False, "force_jupyter": False}
-    Console(file=(text := io.StringIO()), width=width, **options).print(table)
+    Console(file=(text := io.StringIO()), width=width, color_system=None, **options).print(table)
     return text.getvalue().removesuffix("\n")

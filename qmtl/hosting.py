@@ -18,13 +18,14 @@ def tidily() -> Iterator[None]:
     """Quieten the libraries, and afterwards put back all that they and training change."""
     with ExitStack() as undo:
         undo.callback(_restore_environment, dict(os.environ))
+        undo.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", message="IProgress not found")  # qmtl's bars need no widgets
         import pytorch_lightning  # noqa: F401  (it sets its loggers' levels when it is imported)
         import torch
 
         for logger in map(logging.getLogger, _TALKATIVE):
             undo.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.ERROR)
-        undo.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", module=r"(pytorch_lightning|lightning_fabric)\.")
         # A new network keeps the settings given so far that it shares, such as a data recipe's dropout.
         warnings.filterwarnings("ignore", message=r"(?s).*(kept init_args|only one Jsonargparse)")

@@ -81,6 +81,8 @@ def test_calls_leave_the_process_as_it_was_and_ctrl_c_saves(run, tmp_path):
     assert package.fit(**job).metrics == run.metrics
     with pytest.raises(UserError, match="learning_rat"):
         package.fit(**settings(ROWS, model={"learning_rat": 1}))
+    with pytest.raises(UserError, match="name the columns that hold labels"):
+        package.fit(data=pd.DataFrame(ROWS))
     assert state() == before
 
 
