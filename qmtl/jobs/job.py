@@ -38,6 +38,10 @@ class Job:
         self.asked = self.config.settings
         if self.asked["seed_everything"] < 0:
             raise UserError("seed_everything must be 0 or more")
+        if self.reader.encoders != Encoders():
+            raise UserError(
+                "a run's encoders are a section of their own: pass encoders=... beside the data, not inside it"
+            )
         if steps := int(self.trainer_options["fast_dev_run"]):
             self.trainer_options |= {"max_steps": steps, "max_epochs": -1, "logger": False, "val_check_interval": None}
             self.wandb = replace(self.wandb, project=None)

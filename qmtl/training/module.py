@@ -1,6 +1,6 @@
 """The one LightningModule, which trains every network."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -21,6 +21,7 @@ from qmtl.models.model import Model, ModelSpec
 from qmtl.models.network import built
 from qmtl.report.card import save_with_card
 from qmtl.saving.format import SavedModel
+from qmtl.saving.provenance import provenance
 from qmtl.saving.transfer import transfer
 from qmtl.tasks.calibration import Calibration, Leanings
 from qmtl.tasks.joint import choose_links
@@ -97,7 +98,7 @@ class MultitaskModule(Evaluator):
         self.frozen_parts, self.joint, self.calibrates_fully = freeze or [], joint, calibration == "full"
         if objective is not None:
             self.objective = objective
-        self.about: Mapping[str, Any] = {}  # for the model card
+        self.about: dict[str, Any] = {}  # for the model card
         self.average = WeightAverage()
         self._step_diagnostics: Diagnostics | None = None
 
@@ -176,7 +177,8 @@ class MultitaskModule(Evaluator):
             )
             settings = self.class_weights, *self.loss_settings, taught, self.teacher_share
             self.objective = Objective(corpus, spec.tasks, spec.links, *settings)
-        self._record_provenance(corpus)
+        self.seen, self.about = provenance(corpus, [self, *self.ancestors])
+        self.about |= {"distilled": self.teacher is not None, "seed": self.data.seed}
         encoders = list(self.model.tuned.values())
         for name in self.frozen_parts:
             for part in encoders if name == "encoder" else [self.model.network.get_submodule(name)]:
@@ -211,25 +213,6 @@ class MultitaskModule(Evaluator):
         if self.parent is not None:
             console.say("\n  ".join(["Fine-tuning:", *transfer(self.parent, model)]))
         return model
-
-    def _record_provenance(self, corpus: Corpus) -> None:
-        seen = dict(self.seen)
-        for known in (*(model.seen for model in self.ancestors), corpus.fingerprints()):
-            seen |= {name: np.union1d(hashes, seen.get(name, hashes)) for name, hashes in known.items()}
-
-        def inherited(key: str, own: Iterable[str]) -> list[str]:
-            earlier = (self.about, *(model.about for model in self.ancestors))
-            return list(dict.fromkeys([*(item for about in earlier for item in about.get(key, [])), *own]))
-
-        self.seen, self.about = (
-            seen,
-            {
-                "data": inherited("data", (source.benchmark for source in corpus.sources.values())),
-                "terms": inherited("terms", [corpus.terms]),
-                "distilled": self.teacher is not None,
-                "seed": self.data.seed,
-            },
-        )
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         lora = self.model.spec.encoders.tuning.method == "lora"
@@ -332,7 +315,7 @@ class MultitaskModule(Evaluator):
         resuming = self._trainer is not None and self.trainer.state.fn == "fit"
         if not resuming:
             self.model, self.network = Model(saved.spec, trainable=True, inherited=saved.weights), saved.spec.network
-        self.calibration, self.seen, self.about = saved.calibration, saved.seen, saved.about
+        self.calibration, self.seen, self.about = saved.calibration, saved.seen, dict(saved.about)
         self.scores = dict(saved.about["metrics"])
         self.average = WeightAverage(checkpoint["qmtl"]["unaveraged"] if resuming else [], shown=True)
         published = {f"model.{name}": value for name, value in self.model.state_dict().items()}
