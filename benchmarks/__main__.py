@@ -6,7 +6,20 @@ import warnings
 
 import torch
 
-PARTS = ("layers", "training", "extraction", "tuning", "memory", "prediction", "commands", "ranks", "scaling", "scale")
+PARTS = (
+    "layers",
+    "training",
+    "extraction",
+    "tuning",
+    "memory",
+    "prediction",
+    "exports",
+    "deploying",
+    "commands",
+    "ranks",
+    "scaling",
+    "scale",
+)
 
 warnings.simplefilter("ignore")
 print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, GPU: {torch.cuda.is_available()}")

@@ -1,6 +1,5 @@
 """Writing an export, and checking it against its source before it takes its place."""
 
-import json
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -29,6 +28,9 @@ from qmtl.models.model import ModelSpec
 from qmtl.saving.format import SavedModel
 from qmtl.tasks import Task
 
+_FILES = {files.EXPORT, exported.TOKENIZER} | {
+    f"{graph}{data}" for graph in (exported.ENCODER, exported.NETWORK) for data in ("", ".data")
+}
 _SAMPLE_TURNS = 1200
 _SMOOTHING_TURNS = 128
 _FAR_APART = 1e-3  # float32 rounding stays well below it
@@ -93,8 +95,7 @@ def _check(spec: ModelSpec, out: Path, int8: bool) -> None:
 
 def _check_replaceable(out: Path) -> None:
     """Only an earlier export's own files are ever deleted."""
-    manifest = out / files.EXPORT
-    own = {files.EXPORT, *json.loads(manifest.read_bytes())["files"]} if manifest.is_file() else set()
+    own = _FILES if (out / files.EXPORT).is_file() else set()
     if others := sorted({path.name for path in out.iterdir()} - own):
         raise UserError(f"{out} holds {others[0]}, which is no part of an export: choose a new or empty folder")
 
