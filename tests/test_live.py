@@ -88,7 +88,7 @@ def test_a_stream_answers_each_row_before_it_takes_the_next(tuned, monkeypatch):
 @pytest.mark.parametrize(
     ("lines", "rows"),
     [
-        ("my cat, again\r\n\n42", ["my cat, again", "", "42"]),
+        ("\nmy cat, again\r\n\n42\rlate", ["", "my cat, again", "", "42", "late"]),
         (
             '\ufeffUtterance,Dialogue_ID\n"my\ncat",1\nlate,1\n',
             [{"text": t, "conversation": 1} for t in ("my cat", "late")],
@@ -109,10 +109,12 @@ def test_stdin_holds_texts_a_table_or_json_lines(lines, rows, tuned, monkeypatch
         (b'{"text": "a"}\n{"text": ', "line 2: it is not a JSON object"),
         (b'{"text": "a"}\n{"x": [1]}', "row 2: x has 1 numbers"),
         (b"text,id\na,1\nb,c,2", "line 3: it has 3 cells"),
+        (b'\n[\n{"text": "a"}]', "line 2: it is not a JSON object"),
+        (b"Our chats\nid;text\n1;a", "line 2: it is a table's header"),
         (b"a\ncaf\xe9", "line 2: it is not utf-8"),
         (b"a" * 3_000_000, "longer than the limit"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_a_bad_line_is_named(lines, message, tuned, monkeypatch, refused):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(lines)))

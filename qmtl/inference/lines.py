@@ -2,33 +2,51 @@
 
 import codecs
 import csv
+import io
 import json
+import re
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain
+from itertools import chain, zip_longest
 from typing import Any, BinaryIO
 
-from qmtl.data.columns import Columns
+from qmtl.data.columns import USUAL, Columns
 from qmtl.data.schema import fold
-from qmtl.data.text_files import MAX_CELL, split_line
+from qmtl.data.text_files import HEADER_WITHIN, MAX_CELL, split_line
 from qmtl.errors import UserError
+
+_SEPARATORS = ",\t;|"
+_ROLES = {name for names in USUAL.values() for name in names}
+Numbered = Iterator[tuple[int, str]]
 
 
 def rows_of_lines(file: BinaryIO, columns: Columns, encoding: str | None) -> Iterator[Any]:
-    """The first line decides whether they are JSON objects, a table under its header, or plain texts."""
-    lines = _decoded(file, encoding or "utf-8")
-    if (first := next(lines, None)) is None:
-        return
-    numbered = enumerate(chain([first], lines), 1)
-    if first.lstrip().startswith('{"') or isinstance(_parsed(first), dict):
-        for number, line in numbered:
-            if not isinstance(row := _parsed(line), dict) and line.strip():
-                raise UserError(f"stdin, line {number}: it is not a JSON object, as the first line is")
-            yield from [row] if line.strip() else []
-    elif separator := next((mark for mark in ",\t;" if _is_header(split_line(first, mark), columns)), None):
-        yield from _table(split_line(first, separator), lines, separator)
+    """The first line that is not blank decides whether they are JSON objects, a table, or plain texts."""
+    lines = enumerate(_decoded(file, encoding or "utf-8"), 1)
+    number, first = next(((number, line) for number, line in lines if line.strip()), (0, ""))
+    whole = chain([(number, first)] * bool(number), lines)
+    if re.match(r'\s*(\{\s*"|\[\s*\{|[\[{]\s*$)', first):
+        yield from _objects(whole)
+    elif mark := next((mark for mark in _SEPARATORS if _names(first, mark) & columns.content), None):
+        yield from _table(split_line(first, mark), (line for _, line in lines), mark, number)
     else:
-        yield from (line for _, line in numbered)
+        yield from [""] * (number - 1)
+        yield from _texts(whole)
+
+
+def _objects(lines: Numbered) -> Iterator[dict[str, Any]]:
+    for number, line in lines:
+        if isinstance(row := _parsed(line), dict):
+            yield row
+        elif line.strip():
+            raise UserError(f"stdin, line {number}: it is not a JSON object, and JSON on stdin has one on each line")
+
+
+def _texts(lines: Numbered) -> Iterator[str]:
+    for number, line in lines:
+        if number <= HEADER_WITHIN and any(len(_names(line, mark) & _ROLES) > 1 for mark in _SEPARATORS):
+            raise UserError(f"stdin, line {number}: it is a table's header, which on stdin must come first")
+        yield line
 
 
 def _decoded(file: BinaryIO, encoding: str) -> Iterator[str]:
@@ -40,7 +58,7 @@ def _decoded(file: BinaryIO, encoding: str) -> Iterator[str]:
         if len(line) > MAX_CELL:
             raise UserError(f"stdin, line {number}: it is longer than the limit of {MAX_CELL:,} bytes")
         try:
-            yield decode(line)[0].removeprefix("\ufeff")
+            yield from io.StringIO(decode(line)[0].removeprefix("\ufeff"), newline=None)  # a lone \r ends a line too
         except UnicodeError as error:
             raise UserError(f"stdin, line {number}: it is not {encoding}; name its encoding with --encoding") from error
 
@@ -52,16 +70,16 @@ def _parsed(line: str) -> Any:
         return None
 
 
-def _is_header(cells: list[str], columns: Columns) -> bool:
-    return not columns.content.isdisjoint(map(fold, cells))
+def _names(line: str, separator: str) -> set[str]:
+    return set(map(fold, split_line(line, separator)))
 
 
-def _table(header: list[str], lines: Iterator[str], separator: str) -> Iterator[dict[str, str]]:
-    reader = csv.reader(lines, delimiter=separator, strict=True)
+def _table(header: list[str], lines: Iterator[str], separator: str, above: int) -> Iterator[dict[str, str]]:
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     try:
-        for cells in filter(None, reader):
-            if len(cells) != len(header):
+        for cells in filter(any, reader):
+            if any(cells[len(header) :]):
                 raise csv.Error(f"it has {len(cells)} cells, and the header has {len(header)}")
-            yield dict(zip(header, cells, strict=True))
+            yield dict(zip_longest(header, cells[: len(header)], fillvalue=""))
     except csv.Error as error:
-        raise UserError(f"stdin, line {reader.line_num + 1}: {error}") from error
+        raise UserError(f"stdin, line {above + reader.line_num}: {error}") from error
