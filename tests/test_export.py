@@ -10,6 +10,7 @@ import torch
 
 from qmtl import UserError, files, load, models
 from qmtl.exporting import graphs
+from qmtl.exporting.int8 import Int8Linear
 from qmtl.exporting.real import RealQPM
 from qmtl.inference.predictor import Predictor
 from tests import made_up_encoders
@@ -102,6 +103,12 @@ def test_an_int8_decoder_stays_close_and_a_turn_does_not_depend_on_its_batch(tmp
     chances = np.array([[list(row["mood"]["probabilities"].values()) for row in rows] for rows in (found, expected)])
     assert 1e-5 < np.abs(chances[0] - chances[1]).mean() < chances[1].std() / 10
     assert_same(export.predict(ROWS[40:43])[0] | {"id": "40"}, found[40], 1e-3)
+
+
+def test_two_neighbouring_int8_products_fit_in_16_bits():
+    layer = torch.nn.Linear(301, 40)
+    integers = Int8Linear(layer, torch.rand(301)).integers.int()
+    assert 255 * 120 < 255 * (integers[:-1:2] + integers[1::2]).abs().max() < 2**15
 
 
 def test_what_cannot_be_exported_is_refused_by_name(demo_run, source, export, tmp_path, refused, monkeypatch):

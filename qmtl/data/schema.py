@@ -5,7 +5,6 @@ from functools import lru_cache
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
-import ftfy
 import numpy as np
 
 from qmtl.names import fold
@@ -37,7 +36,11 @@ Conversation = list[Turn]
 
 def clean(text: str) -> str:
     """Text as every encoder sees it: mis-decoded characters mended, quotes straight, single spaces."""
-    return " ".join((text if text.isascii() else ftfy.fix_text(text, unescape_html=False)).split())
+    if not text.isascii():
+        import ftfy  # a tenth of an export's start
+
+        text = ftfy.fix_text(text, unescape_html=False)
+    return " ".join(text.split())
 
 
 @lru_cache(4096)

@@ -24,7 +24,9 @@ class Int8Linear(nn.Module):
         super().__init__()
         shift = usual.clamp(min=float(usual.mean()) / 100 + 1e-12).sqrt()
         weight = linear.weight.T * shift[:, None]
-        steps = weight.abs().amax(0).clamp(min=1e-12) / 127
+        # Before VNNI, x86 adds each two neighbouring products in 16 bits, so their weights' sum must fit in 8 too.
+        sums = weight[:-1:2] + weight[1::2]
+        steps = torch.cat([weight, sums]).abs().amax(0).clamp(min=1e-12) / 127
         self.register_buffer("smoothing", 1 / shift)
         self.register_buffer("integers", (weight / steps).round().to(torch.int8).contiguous())
         self.register_buffer("steps", steps)

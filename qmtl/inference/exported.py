@@ -156,5 +156,4 @@ def runtime() -> Any:
 def _session(path: Path, threads: int) -> Any:
     options = (onnxruntime := runtime()).SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
-    options.add_session_config_entry("session.x64quantprecision", "1")  # older processors' int8 sums would overflow
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
