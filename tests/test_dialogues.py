@@ -96,6 +96,8 @@ def test_a_column_of_split_names_is_honoured_under_any_name():
     assert table(rows("text topic", "a train", "b bus")).dialogues()[0].split is None
     with pytest.raises(UserError, match="row 2: split is 'tset'"):
         table(rows("text split", "a train", "b tset")).dialogues()
+    with pytest.raises(UserError, match="row 1: split is 'tr'"):
+        table(rows("text split", "a tr", "b test")).dialogues()
 
 
 def test_prediction_reads_the_same_shapes_and_answers_only_the_rows(demo_run):

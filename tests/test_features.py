@@ -72,6 +72,15 @@ def test_every_form_of_file_gives_the_same_features(tmp_path, arrays):
     assert read_features("g", f"{tmp_path}/stacked.h5#other")[ANY, "a"].shape[-1] == 1
 
 
+def test_tables_of_features_are_matched_by_column_name(tmp_path):
+    (tmp_path / "f_dev.csv").write_text("Pitch,,\nid,a,b\nx,1,n/a\n")
+    (tmp_path / "f_train.csv").write_text("b,id,a\n4,x,3\n")
+    np.testing.assert_equal(read_features("f", f"{tmp_path}/f_*"), {("val", "x"): [1, NAN], ("train", "x"): [3, 4]})
+    (tmp_path / "f_train.csv").write_text("c,id,a\n4,x,3\n")
+    with pytest.raises(UserError, match="they differ in b"):
+        read_features("f", f"{tmp_path}/f_*")
+
+
 def test_a_file_is_prepared_once_and_again_when_it_changes(tmp_path, monkeypatch):
     for split in ("train", "dev"):
         np.savez(tmp_path / f"f_{split}.npz", a=[len(split)])

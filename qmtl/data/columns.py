@@ -133,5 +133,5 @@ def _names_splits(column: Column, values: set[str]) -> bool:
     """Under a usual name, one value is enough, so that a misspelt split is refused and not trained on."""
     splits = {SPLIT_NAMES.get(value) for value in values}
     if column in USUAL["split"]:
-        return bool(splits - {None}) and (None not in splits or "train" in splits)
+        return bool(splits - {None}) and (None not in splits or "train" in splits or column == "split")
     return "train" in splits and None not in splits and len(splits) > 1

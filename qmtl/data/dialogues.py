@@ -20,9 +20,10 @@ from qmtl.data.tables import Column, Row, Source, read_table, record_row
 from qmtl.data.vectors import Cells
 from qmtl.errors import UserError
 from qmtl.names import label_key
+from qmtl.tasks.columns import MISSING
 
 CONTEXT = -1  # the place of a turn that is no row of the table
-_NO_NAME = ("", "?", "na", "n/a", "#n/a", "<na>", "nan", "none", "null")
+_NO_NAME = ("", "none", *MISSING)
 _KEPT_BYTES = 16 * 2**20  # a larger file is read again for each pass
 
 _Numbered = list[tuple[int, Any]]  # rows' places, each with its turn number or None

@@ -18,8 +18,9 @@ from qmtl.data.pickles import read_pickle
 from qmtl.data.schema import Conversation, Turn, fold
 from qmtl.data.tables import Row, read_table
 from qmtl.data.text_files import read_lines
-from qmtl.data.vectors import NO_VALUE, Cells, parse, stream_name, tidy
+from qmtl.data.vectors import Cells, parse, stream_name, tidy
 from qmtl.errors import UserError
+from qmtl.tasks.columns import MISSING
 
 ANY = ""  # the split of an item whose file does not say
 Items = Iterable[tuple[str, str, Any]]  # each one's split, id and numbers
@@ -44,12 +45,13 @@ def read_features(name: str, pattern: str) -> Arrays:
     paths = sorted(exact.glob("*.npy")) if exact.is_dir() else paths
 
     def items() -> Items:
+        order: list[str] = []  # the first table's columns, which the others may have in another order
         for path in paths:
             named = [SPLIT_NAMES[word] for word in re.findall("[a-z]+", path.stem.lower()) if word in SPLIT_NAMES]
             if path.suffix == ".npy":
                 yield ANY, path.stem, np.load(path, allow_pickle=False)
             else:
-                yield from _items(path, key or name, named[-1] if named and len(paths) > 1 else ANY, bool(key))
+                yield from _items(path, key or name, named[-1] if named and len(paths) > 1 else ANY, bool(key), order)
 
     return prepared(paths, key or name, items)
 
@@ -137,7 +139,7 @@ def _write(items: Items, values_file: Path, index_file: Path) -> None:
         np.savez(file, keys=np.array(list(spans)), spans=np.array(list(spans.values())), width=width)
 
 
-def _items(path: Path, name: str, split: str, exact: bool) -> Items:
+def _items(path: Path, name: str, split: str, exact: bool, order: list[str]) -> Items:
     suffix = path.suffix.lower()
     with ExitStack() as stack:
         if suffix == ".npz":
@@ -152,7 +154,7 @@ def _items(path: Path, name: str, split: str, exact: bool) -> Items:
             lines = (line.split(maxsplit=1) for line in read_lines(path))
             yield from ((split, words[0], parse(words[1])) for words in lines if len(words) > 1)
         else:
-            yield from _tabled(path, name, split, exact)
+            yield from _tabled(path, name, split, exact, order)
 
 
 def _keyed(held: Any, name: str, split: str, exact: bool) -> Items:
@@ -184,21 +186,27 @@ def _chosen(name: str, keys: Sequence[str], arrays: Sequence[str], exact: bool) 
     return arrays[0]
 
 
-def _tabled(path: Path, name: str, split: str, exact: bool) -> Items:
+def _tabled(path: Path, name: str, split: str, exact: bool, order: list[str]) -> Items:
     """A column of lists, or a column for each number. Rows that follow each other under one id are a sequence."""
-    first = next(read_table(path, any_of=(*_IDS, "")), None)
+    try:
+        first = next(read_table(path, any_of=_IDS), None)
+    except UserError:
+        first = next(read_table(path, any_of=(*_IDS, "")), None)  # pandas writes its index under no name
     if first is None:
         return
     key, cells = next(column for column in (*_IDS, "") if column in first.cells), Cells(path.parent)
     columns = [column for column in first.cells if column not in (key, "split", "")]
     lists = [column for column, cell in first.cells.items() if np.ndim(cell) or str(cell).startswith("[")]
     column = _chosen(name, columns, lists, exact) if lists or exact else None
+    order[:] = order or columns
+    if column is None and (odd := set(order) ^ set(columns)):
+        raise UserError(f"{path} does not have the columns of the other files: they differ in {min(odd)}")
 
     def numbers(row: Row) -> Any:
         if column is not None:
             return cells.read(row, column, name)
         try:
-            return [float(NO_VALUE.sub("nan", row.text(column)).replace(",", ".") or "nan") for column in columns]
+            return [_number(row.text(column)) for column in order]
         except ValueError as error:
             raise row.error(f"every column but {key} must hold a number: {error}") from error
 
@@ -208,3 +216,8 @@ def _tabled(path: Path, name: str, split: str, exact: bool) -> Items:
     for (its_split, item), rows in groupby(read_table(path, [key]), owner):
         steps = [step for step in map(numbers, rows) if step is not None]
         yield its_split, item, steps[0] if len(steps) == 1 else steps
+
+
+def _number(cell: str) -> float:
+    missing = not cell or cell.lower() in (*MISSING, "none") or cell.startswith("#")  # as in a spreadsheet's #DIV/0!
+    return np.nan if missing else float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))

@@ -212,7 +212,7 @@ def _without_summaries(rows: Iterator[Row]) -> Iterator[Row]:
         return [str(cell).strip() for cell in row.cells.values() if not _blank(cell)]
 
     held = next(rows, None)
-    if held and len(cells(held)) > 1 and all(re.fullmatch(r"\(.*\)|\[[^\W\d].*\]", cell) for cell in cells(held)):
+    if held and len(cells(held)) > 1 and all(re.fullmatch(r"\(.*\)|\[[^\W\d].*\]|-", cell) for cell in cells(held)):
         console.say_once(f"{held.file}: row {held.number} is skipped, as it holds units")
         held = next(rows, None)
     if held is None:

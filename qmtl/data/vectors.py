@@ -9,7 +9,7 @@ import numpy as np
 
 from qmtl.data.tables import Column, Row
 
-NO_VALUE = re.compile(r"\b(?:None|null|NA)\b")
+_NO_VALUE = re.compile(r"\b(?:None|null|NA)\b")
 
 
 def tidy(values: Any) -> np.ndarray | None:
@@ -79,7 +79,7 @@ def _means(steps: np.ndarray, starts: np.ndarray) -> np.ndarray:
 def parse(text: str) -> Any:
     """The numbers in a list or a list of lists, as JSON, Python or NumPy prints it."""
     lists = re.findall(r"\[([^\[\]]*)\]", text) if text.count("[") > 1 else None
-    rows = [NO_VALUE.sub("nan", row).replace(",", " ").split() for row in lists or [text.strip().strip("[]")]]
+    rows = [_NO_VALUE.sub("nan", row).replace(",", " ").split() for row in lists or [text.strip().strip("[]")]]
     return rows if lists else rows[0]
 
 
