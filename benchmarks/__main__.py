@@ -19,6 +19,7 @@ PARTS = (
     "ranks",
     "scaling",
     "scale",
+    "mosei",
 )
 
 warnings.simplefilter("ignore")

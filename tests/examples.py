@@ -1,6 +1,7 @@
 """Running a page's `qmtl` commands and Python examples, on made-up data with tiny encoders."""
 
 import os
+import pickle
 import re
 import shlex
 import shutil
@@ -8,6 +9,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import pytest
 from huggingface_hub import constants
 
@@ -57,7 +59,8 @@ def example_files(tiny, demo_run, tmp_path_factory):
     made_up.mustard(work / "data/mustard", clips=9)
     made_up.memotion(work / "data/memotion")
     (work / "data/mosi").mkdir()
-    made_up.mosi_pickle(work / "data/mosi/aligned_50.pkl")
+    parts = pickle.loads(made_up.mosi_pickle(work / "data/mosi/aligned_50.pkl").read_bytes()).values()
+    np.savez(work / "data/mosi/audio.npz", **{name: [1, len(name)] for part in parts for name in part["id"]})
     table = next(Path(os.environ["QMTL_CACHE"]).rglob("demo.csv"))
     shutil.copytree(table.parent, work, dirs_exist_ok=True)
     shutil.copy(table, work / "chats.csv")
@@ -113,7 +116,7 @@ def run_line(line, monkeypatch):
     if arguments[0] == "study":
         arguments += ["--seeds=2", "--dims=4"] if "--incompatibility" in arguments else ["--seeds=1"]
         arguments += ["--data.fold=0"] if "mustard" in arguments else []
-    if "meld-teacher" in arguments:  # the stand-in has two layers
+    if {"meld-teacher", "mosi-tuned"} & set(arguments):  # the stand-in has two layers
         arguments.append("--encoders.tuning.frozen_layers=1")
     if "meld-llm" in arguments:  # the stand-in reads fewer tokens
         arguments.append("--encoders.tuning.window=512")
