@@ -56,14 +56,14 @@ def throughput(source, exports, alone):
 def live(name, model, turns):
     """Each turn is timed beside the same turn as the first of a conversation."""
     chat, found, times = model.conversation(), [], []
-    for turn in turns[:99]:
+    for turn in turns[: (first := len(turns) // 3) - 1]:
         found.append(chat.add(turn.text, turn.speaker))
-    for turn in turns[99:]:
+    for turn in turns[first - 1 :]:
         alone = seconds(partial(model.conversation().add, turn.text, turn.speaker))
         times.append((seconds(lambda turn=turn: found.append(chat.add(turn.text, turn.speaker))), alone))
     (mean, alone), gap = np.mean(times, axis=0), largest_difference(found, model.predict(rows_of([turns])))
     note = f"{mean / alone:.2f} times a lone turn's {alone:.3f} s; within {gap:.1e} of the batch"
-    report(f"live turns 100-{len(turns)}, mean, {name}", mean, note=note)
+    report(f"live turns {first}-{len(turns)}, mean, {name}", mean, note=note)
 
 
 def serving(source, rows):
