@@ -134,7 +134,13 @@ def tracked(folder, job):
     """Runs follow one another until the signals are used up. They are forked with the libraries already imported."""
     server, context = _serve(folder), multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["__main__", "qmtl.jobs.attempt", "torch._dynamo"])
-    job = [*job, "--trainer.max_epochs=2", "--trainer.log_every_n_steps=1", "--wandb.project=p"]
+    job = [
+        *job,
+        "--trainer.max_epochs=3",
+        "--trainer.limit_train_batches=30",
+        "--trainer.log_every_n_steps=1",
+        "--wandb.project=p",
+    ]
 
     def attempt(name, seconds=None):
         """Whether a signal reached it."""
@@ -158,9 +164,10 @@ def tracked(folder, job):
     usual, sent = time.monotonic() - began, 0
     for count in itertools.count(1):
         while not (folder / f"{count}/metrics.json").exists():
-            sent += attempt(str(count), random.uniform(0, 0.7 * usual) if sent < TIMES_TRACKED else None)
+            sent += attempt(str(count), random.uniform(0, 0.6 * usual) if sent < TIMES_TRACKED else None)
         _check_tracked(server, folder / str(count), folder / "whole")
         assert len(server.runs) == count + 2
+        print(f"{sent} signals so far", flush=True)
         if sent == TIMES_TRACKED:
             break
     saved = (folder / "log").read_text().count("Stopped by")
@@ -190,5 +197,5 @@ def outage(folder, job):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
         table = made_up.feature_table(Path(temporary) / "table.csv", conversations=600)
-        arguments = ["fit", *table, "--trainer.max_epochs=20", "--early_stopping.patience=30"]
+        arguments = ["fit", *table, "--trainer.max_epochs=20", "--early_stopping.patience=30", "--report=false"]
         {one.__name__: one for one in (signals, kills, tracked, outage)}[sys.argv[1]](Path(temporary), arguments)
