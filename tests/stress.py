@@ -131,9 +131,9 @@ def _check_tracked(server, out, whole):
 
 
 def tracked(folder, job):
-    """Runs follow one another until the signals are used up. They are forked with the libraries already imported."""
+    """Runs follow one another until the signals are used up. Each comes between W&B's start and the last upload."""
     server, context = _serve(folder), multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["__main__", "qmtl.jobs.attempt", "torch._dynamo"])
+    context.set_forkserver_preload(["tests.stress", "qmtl.jobs.attempt", "torch._dynamo", "datasets"])
     job = [
         *job,
         "--trainer.max_epochs=3",
@@ -142,31 +142,35 @@ def tracked(folder, job):
         "--wandb.project=p",
     ]
 
+    def starts(name):
+        return sum(path.read_text().count('{"start"') for path in (folder / name).glob("wandb/journal-*.jsonl"))
+
     def attempt(name, seconds=None):
-        """Whether a signal reached it."""
+        """How long it ran with W&B on, or None if it was signalled. It is forked, to save the imports."""
+        before = starts(name)
         process = context.Process(target=_program, args=(folder / "log", *job, "--out", folder / name))
         process.start()
+        wait_for(lambda: starts(name) > before)
+        began = time.monotonic()
         process.join(seconds)
-        if not (signalled := process.is_alive()):
+        if not process.is_alive():
             assert process.exitcode == 0, (folder / "log").read_text()[-3000:]
-            return False
+            return time.monotonic() - began
         number, root = random.choice([signal.SIGTERM, signal.SIGUSR1]), psutil.Process(process.pid)
         for member in (root, *root.children(recursive=True)):
             with suppress(psutil.NoSuchProcess):
                 member.send_signal(number)
         process.join()
         assert process.exitcode in (0, 75, 143, -number), (folder / "log").read_text()[-3000:]
-        return signalled
+        return None
 
-    attempt("warm")
-    began = time.monotonic()
-    attempt("whole")
-    usual, sent = time.monotonic() - began, 0
+    usual, sent = attempt("whole"), 0
+    # Most signals come early in an attempt, so that a run takes several.
     for count in itertools.count(1):
         while not (folder / f"{count}/metrics.json").exists():
-            sent += attempt(str(count), random.uniform(0, 0.6 * usual) if sent < TIMES_TRACKED else None)
+            sent += attempt(str(count), usual * random.random() ** 3 if sent < TIMES_TRACKED else None) is None
         _check_tracked(server, folder / str(count), folder / "whole")
-        assert len(server.runs) == count + 2
+        assert len(server.runs) == count + 1
         print(f"{sent} signals so far", flush=True)
         if sent == TIMES_TRACKED:
             break
