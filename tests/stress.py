@@ -133,7 +133,7 @@ def _check_tracked(server, out, whole):
 def tracked(folder, job):
     """Runs follow one another until the signals are used up. Each comes between W&B's start and the last upload."""
     server, context = _serve(folder), multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.stress", "qmtl.jobs.attempt", "torch._dynamo", "datasets"])
+    context.set_forkserver_preload(["tests.test_training", "torch._dynamo", "datasets"])
     job = [
         *job,
         "--trainer.max_epochs=3",
