@@ -5,6 +5,7 @@ Without a GPU it is rehearsed on the CPU with tiny encoders, which tests this sc
 
 import io
 import json
+import logging
 import os
 import statistics
 import sys
@@ -125,7 +126,7 @@ def main():
     print(torch.cuda.get_device_name(DEVICE) if REAL else "No GPU: rehearsing on the CPU, with tiny encoders")
     os.environ.pop("QMTL_TEST_DATA", None)
     os.environ["QMTL_CACHE"] = str(scratch())
-    transformers.logging.set_verbosity_error()
+    logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()
     flags, text, decoder = encoders()
     lora, full = (
