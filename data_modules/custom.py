@@ -13,7 +13,7 @@ from qmtl.data.corpus import Source
 from qmtl.data.dialogues import CONTEXT, Dialogue, Table
 from qmtl.data.feature_files import ANY
 from qmtl.data.hashing import file_hashes
-from qmtl.data.schema import SPLITS, Conversation, SplitName, Task, fold
+from qmtl.data.schema import SPLITS, Conversation, SplitName, Task, folded
 from qmtl.data.splitting import Carver, Division
 from qmtl.data.tables import Row
 from qmtl.data.vectors import stream_name
@@ -166,7 +166,7 @@ class Custom(ConversationData):
         usual = migrations.ROLES_OF_FORMAT_1 if self.rules == 1 else USUAL
         keys = ["id"] if self.feature_files else []  # a row's input may all be in those files
         if self.expected and not self.features:
-            attached = {stream_name(fold(name)) for name in self.feature_files}
+            attached = {stream_name(folded(name)) for name in self.feature_files}
             widths = {name: width for name, width in self.expected.widths.items() if name not in attached}
             columns = Columns.for_model(
                 self.mapped, widths, tasks, [*keys, *["audio", "video"] * ("text" in widths)], usual
@@ -262,4 +262,4 @@ def _tables(given: dict[SplitName, Any]) -> dict[SplitName, Any]:
 
 
 def _by_task(settings: Mapping[str, Any] | None) -> dict[str, Any]:
-    return {fold(task): value for task, value in (settings or {}).items()}
+    return {folded(task): value for task, value in (settings or {}).items()}

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from qmtl.data import sources
 from qmtl.data.hashing import file_hashes
 from qmtl.data.holdout import hold_out
-from qmtl.data.schema import Conversation, SplitName, Task, Turn, clean, fold, labels
+from qmtl.data.schema import Conversation, SplitName, Task, Turn, clean, folded, labels
 from qmtl.data.tables import Row, read_table
 from qmtl.datamodule import ConversationData
 from qmtl.errors import UserError
@@ -85,7 +85,7 @@ class Memotion(ConversationData):
             memes.append([self._meme(row, text, sentiment and sentiment.removeprefix("very_"), grades, test=False)])
         images = file_hashes([meme.vision or "" for (meme,) in memes]).tolist()
         ties = {
-            meme.id: [tie for tie in (image, fold(meme.text)) if tie]
+            meme.id: [tie for tie in (image, folded(meme.text)) if tie]
             for (meme,), image in zip(memes, images, strict=True)
         }
         test: list[Conversation] = []

@@ -18,7 +18,7 @@ from qmtl.data.batch import EncodedSplit
 from qmtl.data.corpus import Corpus, Source
 from qmtl.data.feature_files import FeatureFiles
 from qmtl.data.sampling import EvaluationBatches, TrainingBatches, epoch_order
-from qmtl.data.schema import SPLITS, Conversation, SplitName, Task, fold
+from qmtl.data.schema import SPLITS, Conversation, SplitName, Task, folded
 from qmtl.data.split import Split
 from qmtl.data.vectors import has_gaps, stream_name
 from qmtl.encoders import Encoders
@@ -166,9 +166,9 @@ class ConversationData(CorpusData):
         super().__init__(None, encoders or Encoders(), batch_size, int(os.environ.get("PL_GLOBAL_SEED", 0)))
         if batch_size < 1 or modalities == [] or tasks == []:
             raise UserError("data.batch_size must be at least 1, and data.modalities and data.tasks cannot be empty")
-        self.twin, self.feature_files = twin and fold(twin), feature_files or {}
+        self.twin, self.feature_files = twin and folded(twin), feature_files or {}
         self.wanted_modalities = modalities and [_modality(name) for name in modalities]
-        self.wanted_tasks = tasks and [fold(name) for name in tasks]
+        self.wanted_tasks = tasks and [folded(name) for name in tasks]
 
     # What a data set defines.
 
@@ -294,4 +294,4 @@ def _gaps(splits: Iterable[Split], modalities: Collection[str]) -> list[str]:
 
 
 def _modality(name: str) -> str:
-    return {"image": "vision", "video": "vision"}.get(fold(name), fold(name))
+    return {"image": "vision", "video": "vision"}.get(folded(name), folded(name))

@@ -13,7 +13,7 @@ _TRUTHS = dict.fromkeys(("1", "yes", "y", "true", "t"), True) | dict.fromkeys(("
 
 
 @lru_cache(4096)
-def fold(name: str) -> str:
+def folded(name: str) -> str:
     """A name without the case and separators in which people differ."""
     name = unicodedata.normalize("NFKC", name).replace("\N{MINUS SIGN}", "-").lstrip("\ufeff").casefold()
     return "_".join(_SEPARATORS.sub(" ", name).split())
@@ -32,7 +32,7 @@ def label_key(label: str) -> str:
     ['very_good', '1', '0.5']
     """
     value = number(label)
-    return fold(label) if value is None else f"{value.normalize() + 0:f}"
+    return folded(label) if value is None else f"{value.normalize() + 0:f}"
 
 
 def meaning(label: str) -> str:

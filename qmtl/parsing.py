@@ -8,7 +8,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
 from jsonargparse import ActionConfigFile, ArgumentError, ArgumentParser
 from pytorch_lightning import Trainer
 
@@ -87,7 +86,7 @@ class Parsed:
             raise UserError(f"model.class_path is {self.module!r}, which is not a subclass of MultitaskModule")
         try:
             self.namespace = self.parser.parse_args(flags)
-            self.settings = yaml.safe_load(self.parser.dump(self.namespace, skip_unset=False))
+            self.settings = json.loads(self.parser.dump(self.namespace, "json", skip_unset=False, skip_validation=True))
         except ArgumentError as error:
             raise UserError(_briefly(error)) from error
         if self.settings["data"] is None and "data" not in objects:

@@ -41,7 +41,9 @@ def test_any_layout_follows_the_same_losses_and_counts_each_item_once(planted, t
     # An epoch's last step has 3 conversations, so of 3 ranks x 2 batches some have no rows.
     job = [*planted, "--model.network.dropout=0", "--model.class_balance=0.5", "--model.incompatibility_weight=0.1"]
     job += [
+        "--data_rules=1",  # the split that has such a step
         "--trainer.max_steps=50",
+        "--report=false",
         "--trainer.log_every_n_steps=1",
         "--trainer.callbacks+=tests.test_distributed.Mishap",
     ]
@@ -80,6 +82,7 @@ def test_two_ranks_with_dropout_resume_bit_for_bit_after_a_rank_fails(planted, t
         *planted,
         "--trainer.max_epochs=3",
         "--trainer.devices=2",
+        "--report=false",
         "--trainer.callbacks+=tests.test_distributed.Mishap",
     ]
     finish(*job, "--out", tmp_path / "whole")

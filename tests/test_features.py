@@ -14,7 +14,6 @@ from qmtl.data.columns import Columns
 from qmtl.data.dialogues import Table
 from qmtl.data.feature_files import ANY, read_features
 from qmtl.data.pickles import read_pickle
-from qmtl.data.streams import Stream
 from qmtl.data.vectors import by_word, pooled, tidy
 from qmtl.errors import UserError
 from qmtl.models.model import Scaling
@@ -137,7 +136,7 @@ def test_features_attach_to_any_data_set_by_split_and_id(tmp_path):
 def test_missing_values_are_in_no_statistic_and_read_as_the_mean():
     values = np.array([[1, NAN, NAN], [3, 2, NAN], [NAN, 8, NAN], [8, 5, NAN]], np.float32)
     scaling = Scaling(3)
-    scaling.fit(Stream.of([*values, None], 3), 100)
+    scaling.fit(torch.from_numpy(values))
     known = values[:, :2].astype(float)
     wanted = np.nan_to_num(np.c_[(known - np.nanmean(known, 0)) / np.nanstd(known, 0), np.zeros(4)])
     np.testing.assert_allclose(scaling(torch.tensor(values)), wanted, atol=1e-6)

@@ -74,6 +74,7 @@ def test_a_grid_is_chosen_on_validation_and_a_stopped_study_redoes_nothing(plant
         "classical",
         "--grid",
         "model.learning_rate=0,0.02",
+        "--report=false",
         "--trainer.max_epochs=3",
     ]
     arguments += ["--out", tmp_path, "--trainer.callbacks+=tests.test_resuming.SignalAt"]
@@ -135,6 +136,7 @@ def test_a_study_refuses_what_would_make_its_table_wrong(tmp_path, refused):
         "study",
         *made_up.feature_table(tmp_path / "t.csv"),
         "--seeds=1",
+        "--report=false",
         "--trainer.max_epochs=1",
         "--out",
         tmp_path,

@@ -104,7 +104,7 @@ def test_two_ranks_follow_one_ranks_losses(job, tmp_path, family):
     job += ["--model.network.dropout=0", "--encoders.tuning.dropout=0", "--encoders.tuning.checkpointing=true"]
     job += ["--trainer.precision=32-true", "--model.encoder_learning_rate=0.001"]
     fit(tmp_path / "one", *job)
-    finish("fit", *job, "--trainer.devices=2", "--out", tmp_path / "two")
+    finish("fit", *job, "--report=false", "--trainer.devices=2", "--out", tmp_path / "two")
     assert len(losses(tmp_path / "one")) == 6
     assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "one"), rel=1e-3)
 

@@ -12,7 +12,7 @@ import yaml
 from qmtl import console, files, load
 from qmtl.cli import importing
 from qmtl.errors import UserError
-from qmtl.names import fold
+from qmtl.names import folded
 
 STDIN = "-"
 
@@ -85,7 +85,7 @@ def check_predict(arguments: list[str]) -> None:
         widths = saved.spec.widths
     if options.file not in (None, STDIN) and Path(options.file).suffix.lower() not in ROLES:
         spoken = ["audio", "video"] if "text" in widths else []
-        columns = Columns.for_model(options.columns, widths, list(map(fold, options.given)), spoken)
+        columns = Columns.for_model(options.columns, widths, list(map(folded, options.given)), spoken)
         Table(options.file, columns, options.encoding, widths=widths)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
-from qmtl.data.schema import SplitName, fold
+from qmtl.data.schema import SplitName, folded
 from qmtl.data.tables import Column, Row
 from qmtl.data.vectors import stream_name
 from qmtl.errors import UserError
@@ -57,8 +57,8 @@ class Columns:
         inputs: Collection[str] = INPUTS,
         usual: Mapping[str, Sequence[str]] = USUAL,
     ) -> None:
-        self.usual, features = usual, [fold(name) for name in features]
-        given = {fold(key): _columns(value) for key, value in (mapped or {}).items()}
+        self.usual, features = usual, [folded(name) for name in features]
+        given = {folded(key): _columns(value) for key, value in (mapped or {}).items()}
         if unknown := given.keys() - {*USUAL, *tasks, *features}:
             raise UserError(
                 f"cannot map a column to {', '.join(sorted(unknown))}: it is no task, and none of {', '.join(USUAL)}"
@@ -120,7 +120,7 @@ def _columns(value: Any) -> list[Column]:
     values = [] if value is None else value if isinstance(value, list | tuple) else [value]
     if any(isinstance(column, int) and column < 1 for column in values):
         raise UserError("columns are numbered from 1")
-    return [column if isinstance(column, int) else fold(str(column)) for column in values]
+    return [column if isinstance(column, int) else folded(str(column)) for column in values]
 
 
 def _word(value: object) -> str:

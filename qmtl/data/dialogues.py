@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qmtl.data.columns import FEATURE, SPLIT_NAMES, USUAL, Columns
-from qmtl.data.schema import Conversation, SplitName, Turn, clean, fold
+from qmtl.data.schema import Conversation, SplitName, Turn, clean, folded
 from qmtl.data.splitting import MOST_CLASSES, Stratum
 from qmtl.data.tables import Column, Row, Source, read_table, record_row
 from qmtl.data.vectors import Cells
@@ -56,7 +56,7 @@ class Table:
         before: int = 0,
     ) -> None:
         self.source, self.columns, self.encoding, self.before = source, columns, encoding, before
-        group_by = fold(group_by) if isinstance(group_by, str) else group_by
+        group_by = folded(group_by) if isinstance(group_by, str) else group_by
         path = Path(source) if isinstance(source, str | Path) else None
         self.name, self.folder = (str(path), path.absolute().parent) if path else ("input", Path.cwd())
         self.cells = Cells(self.folder, widths)

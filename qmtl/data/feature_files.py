@@ -15,7 +15,7 @@ import xxhash
 from qmtl import console, files
 from qmtl.data.columns import SPLIT_NAMES
 from qmtl.data.pickles import read_pickle
-from qmtl.data.schema import Conversation, Turn, fold
+from qmtl.data.schema import Conversation, Turn, folded
 from qmtl.data.tables import Row, read_table
 from qmtl.data.text_files import read_lines
 from qmtl.data.vectors import Cells, parse, stream_name, tidy
@@ -60,7 +60,7 @@ class FeatureFiles:
     """Gives turns the features that files hold under their ids."""
 
     def __init__(self, patterns: Mapping[str, str]) -> None:
-        self.patterns = {fold(name): pattern for name, pattern in patterns.items()}
+        self.patterns = {folded(name): pattern for name, pattern in patterns.items()}
         self._arrays = {name: read_features(name, pattern) for name, pattern in self.patterns.items()}
         self._owners: dict[tuple[str, tuple[str, str]], tuple[str, str]] = {}
 

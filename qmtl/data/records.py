@@ -5,7 +5,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from qmtl.data.schema import fold
+from qmtl.data.schema import folded
 from qmtl.data.text_files import json_values
 from qmtl.errors import UserError
 
@@ -25,7 +25,7 @@ def _document(value: Any) -> Iterable[Any]:
         return value if isinstance(value, list) else [value]
     if value and all(isinstance(item, dict) for item in value.values()):
         return ({"id": key, **item} for key, item in value.items())
-    lists = {key: items for key, items in value.items() if _holds_records(items) and fold(key) != "context"}
+    lists = {key: items for key, items in value.items() if _holds_records(items) and folded(key) != "context"}
     if len(lists) < 2:
         return next(iter(lists.values()), [value])
     if "train" in lists:
@@ -45,7 +45,7 @@ def _with(fields: dict[str, Any], record: Any) -> dict[str, Any]:
 
 
 def _turns_field(record: Mapping[Any, Any]) -> Any:
-    lists = (name for name, value in record.items() if isinstance(value, list) and fold(str(name)) in TURNS)
+    lists = (name for name, value in record.items() if isinstance(value, list) and folded(str(name)) in TURNS)
     return next((name for name in lists if all(isinstance(turn, str | Mapping) for turn in record[name])), None)
 
 

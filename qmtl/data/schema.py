@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from qmtl.names import fold
+from qmtl.names import folded
 from qmtl.tasks import Label, Task
 
-__all__ = ["MAX_TURNS", "MEDIA", "SPLITS", "Conversation", "SplitName", "Task", "Turn", "clean", "fold", "labels"]
+__all__ = ["MAX_TURNS", "MEDIA", "SPLITS", "Conversation", "SplitName", "Task", "Turn", "clean", "folded", "labels"]
 
 SplitName = Literal["train", "val", "test"]
 SPLITS: tuple[SplitName, ...] = ("train", "val", "test")

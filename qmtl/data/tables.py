@@ -10,7 +10,7 @@ import numpy as np
 
 from qmtl import console
 from qmtl.data import records
-from qmtl.data.schema import fold
+from qmtl.data.schema import folded
 from qmtl.data.text_files import (
     HEADER_WITHIN,
     MAX_CELL,
@@ -59,7 +59,7 @@ class Row(NamedTuple):
 
     def choice(self, column: Column, options: Collection[str]) -> str | None:
         """The option that the cell spells, or None if it is empty."""
-        value = fold(self.text(column)).removesuffix(".0")
+        value = folded(self.text(column)).removesuffix(".0")
         if value and value not in options:
             raise self.error(f"{column} is {self.text(column)[:40]!r}, not one of {', '.join(options)}")
         return value or None
@@ -107,7 +107,7 @@ def record_row(file: str, number: int, record: object) -> Row:
         return Row(file, number, {"text": record})
     if not isinstance(record, Mapping):
         raise UserError(f"{file}, row {number}: expected an object with named fields, not a {type(record).__name__}")
-    return Row(file, number, {fold(str(name)): value for name, value in record.items()})
+    return Row(file, number, {folded(str(name)): value for name, value in record.items()})
 
 
 class _Header(NamedTuple):
@@ -124,14 +124,14 @@ class _Header(NamedTuple):
         return bool(self.required) and len(self.positions) == len(self.required)
 
     def fits(self, names: Sequence[object]) -> bool:
-        columns = {*(fold(str(name)) for name in names), *range(1, len(names) + 1)}
+        columns = {*(folded(str(name)) for name in names), *range(1, len(names) + 1)}
         return self.required <= columns and self.has_content(columns)
 
     def has_content(self, columns: Iterable[Column]) -> bool:
         return not self.any_of or not self.any_of.isdisjoint(columns)
 
     def missing(self, candidates: Iterable[Sequence[object]]) -> UserError:
-        named = [[fold(str(cell))[:30] for cell in cells if cell] for cells in candidates]
+        named = [[folded(str(cell))[:30] for cell in cells if cell] for cells in candidates]
         best = max(filter(None, named), key=lambda names: len((self.required | self.any_of) & set(names)), default=[])
         if not best:
             return UserError(f"{self.file} is empty")
@@ -152,7 +152,7 @@ class _Header(NamedTuple):
             raise self.missing(cells for _, cells in top)
         header, lacked = top[start][1], 0
         names: Sequence[Column]
-        if self.optional and "text" not in (fold(str(cell)) for cell in header):
+        if self.optional and "text" not in (folded(str(cell)) for cell in header):
             names, header, start = range(1, max(len(cells) for _, cells in top) + 1), [], -1
         else:
             if titles := sum(not all(map(_blank, cells)) for _, cells in top[:start]):
@@ -176,7 +176,7 @@ class _Header(NamedTuple):
             yield row
 
     def _names(self, number: int, cells: Sequence[Any], below: Sequence[Any]) -> list[str]:
-        names = [fold(str(cell or "")) for cell in cells]
+        names = [folded(str(cell or "")) for cell in cells]
         while not names[-1] and all(map(_blank, below[len(names) - 1 : len(names)])):  # a trailing separator
             names.pop()
         if repeated := [name for name in names if name and names.count(name) > 1]:
@@ -221,7 +221,7 @@ def _without_summaries(rows: Iterator[Row]) -> Iterator[Row]:
         yield held
         held = row
     title, *sums = cells(held) or [""]
-    if fold(title).rstrip(":") in _TOTALS and sums and all(re.fullmatch(r"-?[\d.,]+%?", cell) for cell in sums):
+    if folded(title).rstrip(":") in _TOTALS and sums and all(re.fullmatch(r"-?[\d.,]+%?", cell) for cell in sums):
         console.say_once(f"{held.file}: row {held.number} is skipped, as it holds a total")
     else:
         yield held

@@ -14,7 +14,7 @@ import numpy as np
 from qmtl.data.columns import Mapped
 from qmtl.data.dialogues import CONTEXT, Dialogue, Table
 from qmtl.data.records import held_records
-from qmtl.data.schema import Conversation, fold
+from qmtl.data.schema import Conversation, folded
 from qmtl.data.split import Split
 from qmtl.data.streams import AlignedStream, Stream
 from qmtl.encoders.settings import NO_TRANSCRIBER, TRANSCRIBER
@@ -119,7 +119,7 @@ class BasePredictor(ABC):
         if unknown := set(modalities or ()) - set(self.widths):
             raise UserError(f"the model has no modality {', '.join(unknown)}: it reads {', '.join(self.widths)}")
         linked = {task.name: task for task in self.tasks if task.name in chain(*self.links)}
-        names = list(map(fold, [given] if isinstance(given, str) else given))
+        names = list(map(folded, [given] if isinstance(given, str) else given))
         if unlinked := [name for name in names if name not in linked]:
             raise UserError(
                 f"{unlinked[0]} cannot be given: the model predicts {', '.join(linked) or 'no tasks'} jointly"

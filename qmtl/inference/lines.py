@@ -11,7 +11,7 @@ from itertools import chain, zip_longest
 from typing import Any, BinaryIO
 
 from qmtl.data.columns import USUAL, Columns
-from qmtl.data.schema import fold
+from qmtl.data.schema import folded
 from qmtl.data.text_files import HEADER_WITHIN, MAX_CELL, split_line
 from qmtl.errors import UserError
 
@@ -71,7 +71,7 @@ def _parsed(line: str) -> Any:
 
 
 def _names(line: str, separator: str) -> set[str]:
-    return set(map(fold, split_line(line, separator)))
+    return set(map(folded, split_line(line, separator)))
 
 
 def _table(header: list[str], lines: Iterator[str], separator: str, above: int) -> Iterator[dict[str, str]]:

@@ -20,7 +20,7 @@ from qmtl.data.corpus import Corpus
 from qmtl.data.holdout import hold_out
 from qmtl.data.schema import Conversation, SplitName, Turn
 from qmtl.errors import UserError
-from qmtl.names import fold, meaning, number
+from qmtl.names import folded, meaning, number
 from qmtl.tasks import Label, Rule, Task
 from qmtl.tasks.columns import Cell, Kind, LabelColumn
 from qmtl.tasks.joint import ByTask
@@ -104,7 +104,7 @@ class LabelColumnOfFormat1(LabelColumn):
 
     def task(self, kind: Kind, labels: Counter[Label]) -> Task:
         task = super().task(kind, labels)
-        order = sorted(task.classes, key=lambda name: meaning(name) if number(name) is None else fold(name))
+        order = sorted(task.classes, key=lambda name: meaning(name) if number(name) is None else folded(name))
         return replace(task, classes=tuple(order))
 
     def _word(self, word: str) -> str:

@@ -21,6 +21,8 @@ from qmtl.models.model import Model
 from qmtl.tasks.calibration import Calibration
 from qmtl.training.diagnostics import Diagnostics, from_all_ranks
 
+_INCIDENTAL = {"name": "", "precision": "auto"}
+
 
 class Evaluator(pl.LightningModule):
     """After an evaluation, `scores` holds what it logged and `predictions` what those were computed from."""
@@ -64,8 +66,9 @@ class Evaluator(pl.LightningModule):
             raise UserError("the module has no model yet: fit it, or load a checkpoint")
         ours, theirs = shareable(self.model.spec.encoders), shareable(self.data.pinned_encoders)
         shared = self.model.spec.widths.keys() & self.data.corpus.modalities & set(ENCODED)
+        # The revision says what an encoder is, wherever its folder lies.
         if ours.tuning != theirs.tuning or any(
-            replace(getattr(ours, name), precision="auto") != replace(getattr(theirs, name), precision="auto")
+            replace(getattr(ours, name), **_INCIDENTAL) != replace(getattr(theirs, name), **_INCIDENTAL)
             for name in shared
         ):
             raise UserError("the data has other encoders than the model: give it encoders=module.model.spec.encoders")
