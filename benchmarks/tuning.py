@@ -29,7 +29,7 @@ from qmtl.data.schema import Turn
 from qmtl.encoders import TextEncoder, Tuning, hub
 from tests import made_up
 
-COMMENTS = int(os.environ.get("QMTL_BENCH_COMMENTS", 2560))
+COMMENTS = int(os.environ.get("QMTL_BENCH_COMMENTS", 1920))
 RATES = {"lora": 6e-4, "full": 2e-5}
 
 
