@@ -22,6 +22,7 @@ STAND_INS = {
     "FacebookAI/roberta-large": "text",
     "sentence-transformers/all-MiniLM-L6-v2": "text",
     "Qwen/Qwen2.5-7B": "text",
+    "distilbert/distilgpt2": "text",
     "openai/whisper-tiny": "audio",
     "openai/whisper-base": "transcriber",
     "facebook/dinov2-small": "vision",
