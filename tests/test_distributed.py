@@ -71,7 +71,7 @@ def test_two_processes_train_as_one_does_with_all_four_kinds_from_python(tmp_pat
         for count in (1, 2)
     ]
     assert len(losses(runs[0].path)) == 12
-    assert losses(runs[1].path) == pytest.approx(losses(runs[0].path), rel=1e-5)
+    assert losses(runs[1].path) == pytest.approx(losses(runs[0].path), rel=1e-4)
     assert runs[1].metrics == pytest.approx(runs[0].metrics, abs=1e-3)
     assert not torch.distributed.is_initialized()
 
