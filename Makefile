@@ -14,7 +14,7 @@ demo: install
 	$(BIN)/qmtl fit --config demo
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # On a real SLURM cluster of four hosts. It needs root, and Debian's slurm-wlm, munge and iproute2. ONLY picks tests, as -k does.
 test-cluster: install

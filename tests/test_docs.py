@@ -14,10 +14,10 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("page", runnable(PAGES), ids=lambda page: page.name)
 def test_the_examples_run(page, run_examples):  # noqa: F811
-    text = page.read_text()
-    if page.stem == "results":  # its studies are slow, and tests/release runs those that have not changed since
-        released = (ROOT / "tests/release/examples/results.txt").read_text()
-        text = re.sub(r"```sh\n.*?```\n", lambda block: "" if block[0] in released else block[0], text, flags=re.DOTALL)
+    released = "".join(path.read_text() for path in (ROOT / "tests/release/examples").iterdir())
+    # Studies are slow and nothing builds on them, so those that tests/release runs word for word are not run again.
+    study = r"^qmtl study (.*\\\n)*.*\n"
+    text = re.sub(study, lambda found: "" if found[0] in released else found[0], page.read_text(), flags=re.MULTILINE)
     run_examples(text)
 
 
