@@ -82,6 +82,11 @@ def report_floor(ours, function, device, dtype=torch.float32, factor=1):
     report("  floor: its matrix products", floor, note=f"at {rate / 1e9:.0f} GFLOP/s; {ours / floor:.1f}x above it")
 
 
+def without_determinism():
+    """Lightning sets this for qmtl's repeatable runs on a GPU, and it would slow a baseline down."""
+    os.environ.pop("CUBLAS_WORKSPACE_CONFIG", None)
+
+
 def seconds(function):
     started = time.perf_counter()
     function()

@@ -8,7 +8,7 @@ import numpy as np
 import pytorch_lightning as pl
 import torch
 
-from benchmarks.common import best_of, data_root, report, report_floor, scratch, seconds
+from benchmarks.common import best_of, data_root, report, report_floor, scratch, seconds, without_determinism
 from qmtl import console, hardware
 from qmtl.cli.training import parse_job
 from qmtl.jobs.attempt import run_job
@@ -73,6 +73,7 @@ def stock_epoch(job):
         def configure_optimizers(self):
             return torch.optim.AdamW(self.model.parameters())
 
+    without_determinism()
     split = job.data.encoded["train"]
     loader = torch.utils.data.DataLoader(
         range(len(split.split)), 16, shuffle=True, collate_fn=lambda chosen: split.batch(np.array(chosen))

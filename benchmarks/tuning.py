@@ -22,7 +22,7 @@ import transformers
 from transformers import trainer_pt_utils
 
 import qmtl
-from benchmarks.common import DIALOGUES, meld_dialogues, product_rate, report, scratch, seconds
+from benchmarks.common import DIALOGUES, meld_dialogues, product_rate, report, scratch, seconds, without_determinism
 from qmtl import console, hardware
 from qmtl.cli import main as run_command
 from qmtl.data.schema import Turn
@@ -57,8 +57,12 @@ class Contest:
         flags += ["--model.class_balance=0", "--model.label_smoothing=0", "--model.calibration=temperature"]
         flags += ["--report=false", f"--out={folder / 'run'}"]
         saving, save = [], Checkpoints._save
-        timed_save = patch.object(Checkpoints, "_save", lambda *parts: saving.append(seconds(partial(save, *parts))))
-        with console.quiet(), redirect_stdout(io.StringIO()), timed_save:
+
+        def timed_save(callback, trainer, module):
+            next(module.parameters()).sum().item()  # the steps that a GPU has yet to finish are not left out
+            saving.append(seconds(partial(save, callback, trainer, module)))
+
+        with console.quiet(), redirect_stdout(io.StringIO()), patch.object(Checkpoints, "_save", timed_save):
             assert run_command(["fit", "--config=custom", "--config=tuned", *flags]) == 0
         (elapsed,) = json.loads((folder / "run" / "timing.json").read_text())["epoch_seconds"]
         report("  a checkpoint, which is left out on both sides", sum(saving))
@@ -68,6 +72,7 @@ class Contest:
     def trainer(self, method, window):
         half, settings = hardware.has_bfloat16(hardware.default_device()), TextEncoder(self.encoder)
         classes = sorted(set(labels(self.train)))
+        without_determinism()
         tokenizer = hub.load("AutoTokenizer", settings, truncation_side="left")
         dtype = torch.bfloat16 if half and method == "lora" else torch.float32
         options = {"dtype": dtype, "attention_probs_dropout_prob": 0.0, "num_labels": len(classes)}
