@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -74,11 +73,16 @@ class Corpus:
     def without_seen(self, seen: Collection[tuple[str, np.ndarray]], recognise: Recognise = overlap.seen) -> "Corpus":
         """Held-out labels are removed where a model trained on the item. `seen` is fingerprints by benchmark."""
         splits = dict(self.splits)
-        for name, (number, source) in product(splits.keys() - {"train"}, enumerate(self.sources.values())):
-            split, exempt = splits[name], source.benchmark if name in source.fixed else None
-            if known := [hashes for benchmark, hashes in seen if benchmark != exempt]:
-                rows = np.any([recognise(split.conversations(), hashes) for hashes in known], axis=0)
-                splits[name] = split.without(rows & (split.source == number))
+        for name in splits.keys() - {"train"}:
+            split, conversations = splits[name], splits[name].conversations()
+            own = np.array([source.benchmark if name in source.fixed else None for source in self.sources.values()])
+            found = [
+                recognise(conversations, hashes) & (own != benchmark)[split.source]
+                for benchmark, hashes in seen
+                if (own != benchmark).any()
+            ]
+            if found:
+                splits[name] = split.without(np.any(found, axis=0))
         return replace(self, splits=splits)
 
     def for_model(self, tasks: Sequence[Task], modalities: Collection[str]) -> "Corpus":
