@@ -29,7 +29,7 @@ def read_sound(path: str, rate: int, max_seconds: float, on_cut: OnCut = unnoted
         if not container.streams.audio:
             raise UnusableMedia("no sound track")
         resampler = av.AudioResampler(format="fltp", layout="mono", rate=rate)
-        for frame in (frames := container.decode(audio=0)):
+        for frame in (frames := _sound_frames(container)):
             pieces += resampler.resample(frame)
             length += frame.samples * rate / frame.sample_rate
             if length >= wanted:
@@ -41,6 +41,15 @@ def read_sound(path: str, rate: int, max_seconds: float, on_cut: OnCut = unnoted
         raise UnusableMedia("the sound track is empty")
     sound = np.concatenate([piece.to_ndarray()[0] for piece in pieces])[:wanted]
     return np.nan_to_num(sound, posinf=0, neginf=0)
+
+
+def _sound_frames(container: Any) -> Iterator[Any]:
+    """An MP4's last frame is heard whole, as stored models heard it. FFmpeg would cut its padding off."""
+    for packet in container.demux(audio=0):
+        if "mp4" in container.format.name and (skipped := packet.get_sidedata("skip_samples")):
+            memoryview(skipped)[4:8] = bytes(4)  # how many samples to drop at the end
+            packet.set_sidedata(skipped)
+        yield from packet.decode()
 
 
 def read_frames(path: str, count: int, max_seconds: float, on_cut: OnCut = unnoted) -> list[Image.Image]:
@@ -112,7 +121,7 @@ def _container(path: str) -> Iterator[Any]:
     try:
         # With no protocol allowed, a playlist posing as a clip cannot fetch an address or another file.
         options = {"protocol_whitelist": "none"}
-        with open(path, "rb") as file, av.open(file, options=options, metadata_errors="ignore") as container:  # noqa: PTH123
+        with open(path, "rb") as file, av.open(file, options=options) as container:  # noqa: PTH123
             yield container
     except (av.FFmpegError, OSError, ValueError) as error:
         raise UnusableMedia(f"cannot be decoded: {getattr(error, 'strerror', error)}") from error

@@ -134,16 +134,4 @@ def unpack(archive: Path, target: Path) -> None:
 
 
 def _extract(archive: Path, folder: Path) -> None:
-    if archive.suffix == ".zip":
-        shutil.unpack_archive(archive, folder, "zip")
-        return
-    # Only plain files are written, under their own names. tarfile's filters would need Python 3.11.4.
-    with tarfile.open(archive, "r:gz") as members:
-        for member in members:
-            target = (folder / member.name).resolve()
-            if not target.is_relative_to(folder.resolve()):
-                raise tarfile.TarError(f"{member.name} would land outside the folder")
-            if (member.isfile() or member.islnk()) and (content := members.extractfile(member)):
-                target.parent.mkdir(parents=True, exist_ok=True)
-                with target.open("wb") as file:
-                    shutil.copyfileobj(content, file)
+    shutil.unpack_archive(archive, folder, "zip" if archive.suffix == ".zip" else "gztar")

@@ -134,8 +134,8 @@ def _classifiers(name: str) -> list[Any]:
     from sklearn.svm import LinearSVC
 
     return {
-        "probe": [LogisticRegression(C=strength, tol=1e-3, max_iter=300) for strength in (0.001, 0.01, 0.1)],
-        "tfidf": [LogisticRegression(C=strength, tol=3e-4, max_iter=300) for strength in (1, 4, 16)],
+        "probe": [LogisticRegression(alpha=penalty, tol=1e-3, max_iter=300) for penalty in (1000, 100, 10)],
+        "tfidf": [LogisticRegression(alpha=penalty, tol=3e-4, max_iter=300) for penalty in (1, 1 / 4, 1 / 16)],
         "naive-bayes": [MultinomialNB(alpha=smoothing) for smoothing in (0.03, 0.1, 0.3)],
         "svm": [LinearSVC(C=strength, random_state=0) for strength in (0.1, 0.3, 1)],
     }[name]
