@@ -4,9 +4,6 @@ import os
 import shutil
 import subprocess
 from collections.abc import Sequence
-from typing import TypeVar
-
-Item = TypeVar("Item")
 
 
 def timeout() -> float:
@@ -30,7 +27,7 @@ def requeued() -> bool:
     return int(os.environ.get("SLURM_RESTART_COUNT", 0)) > 0
 
 
-def own_share(items: Sequence[Item]) -> Sequence[Item]:
+def own_share[Item](items: Sequence[Item]) -> Sequence[Item]:
     """In an array that `qmtl submit` queued, this task's items. Elsewhere, all of them."""
     if not os.environ.get("QMTL_BATCH_JOB") or "SLURM_ARRAY_TASK_ID" not in os.environ:
         return items

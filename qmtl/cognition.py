@@ -47,7 +47,7 @@ class Contextual:
     interference: float  # lambda
 
     @classmethod
-    def fit(cls, priors: Sequence[float], conditionals: Sequence[float], observed: float) -> "Contextual":
+    def fit(cls, priors: Sequence[float], conditionals: Sequence[float], observed: float) -> Contextual:
         first, second = np.multiply(priors, conditionals).tolist()
         if first * second <= 0:
             raise ValueError("interference needs two paths with a probability above 0")

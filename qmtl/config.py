@@ -39,10 +39,10 @@ class RunConfig:
     scoring_only: bool = False
     begun_in: int = migrations.FORMAT
 
-    def but(self, *recipes: str, overrides: Overrides = ()) -> "RunConfig":
+    def but(self, *recipes: str, overrides: Overrides = ()) -> RunConfig:
         return replace(self, recipes=(*self.recipes, *recipes), overrides=(*self.overrides, *overrides))
 
-    def as_of(self, begun_in: int) -> "RunConfig":
+    def as_of(self, begun_in: int) -> RunConfig:
         """What the same words meant when a run was begun in that format."""
         if begun_in >= self.begun_in:
             return self

@@ -86,7 +86,7 @@ class CorpusData(pl.LightningDataModule):
         """What a model that trained on `seen` is scored on. Whoever made this corpus has decided that already."""
         return self.corpus
 
-    def table(self, name: SplitName) -> "datasets.Dataset":
+    def table(self, name: SplitName) -> datasets.Dataset:
         """A split as a `datasets` table, one row for each turn, in the columns that `custom` reads."""
         return self.corpus.table(name)
 
@@ -180,7 +180,7 @@ class ConversationData(CorpusData):
         raise NotImplementedError
 
     @property
-    def members(self) -> Mapping[str, "ConversationData"]:
+    def members(self) -> Mapping[str, ConversationData]:
         """The data sets in this one, by their turns' `source`."""
         return {"": self}
 

@@ -108,13 +108,13 @@ class Parsed:
         data, options = self.objects.get("data", parts.data), parts.trainer.as_dict() | self._objects_of("trainer")
         return Parts(data, parts.encoders, parts.model, options, parts.early_stopping, parts.wandb)
 
-    def _construct(self, kind: type, *arguments: Any, **options: Any) -> Any:
+    def _construct(self, class_type: type, *arguments: Any, **options: Any) -> Any:
         options = {
             name: self.objects.get(value, value) if str(value)[:1] == "<" else value for name, value in options.items()
         }
-        if kind is self.module:
+        if class_type is self.module:
             options |= self._objects_of("model") | ({"init": self.namespace.init} if self.namespace.init else {})
-        return kind(*arguments, **options)
+        return class_type(*arguments, **options)
 
     def _objects_of(self, section: str) -> dict[str, Any]:
         return {key.partition(".")[2]: value for key, value in self.objects.items() if key.startswith(f"{section}.")}

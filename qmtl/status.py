@@ -43,7 +43,7 @@ def note_group(folder: Path, runs: int) -> None:
 def read(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return {}
     return content if isinstance(content, dict) else {}
 

@@ -48,7 +48,7 @@ def checked(command: list[str], nodes: int, tasks: int, *, waits: bool) -> tuple
         return None if name == "prepare" else job.out, 0
 
 
-def _checked_job(config: "RunConfig", nodes: int, tasks: int, waits: bool) -> "Job":
+def _checked_job(config: RunConfig, nodes: int, tasks: int, waits: bool) -> Job:
     from qmtl.jobs.job import Job
     from qmtl.training.launch import check_layout
 
@@ -60,7 +60,7 @@ def _checked_job(config: "RunConfig", nodes: int, tasks: int, waits: bool) -> "J
     return job
 
 
-def _checked_settings(config: "RunConfig", nodes: int, tasks: int) -> "Job":
+def _checked_settings(config: RunConfig, nodes: int, tasks: int) -> Job:
     """Only what needs no model and no data. Those that a model or a run would bring get stand-ins."""
     from qmtl.jobs.job import Job
     from qmtl.training.launch import check_layout, check_options
@@ -74,11 +74,11 @@ def _checked_settings(config: "RunConfig", nodes: int, tasks: int) -> "Job":
     return job
 
 
-def _extends(config: "RunConfig") -> bool:
+def _extends(config: RunConfig) -> bool:
     return bool(config.stated.get("extend"))
 
 
-def _awaits(config: "RunConfig") -> bool:
+def _awaits(config: RunConfig) -> bool:
     stated = config.stated
     return _awaited([config.start, *map(stated.get, _MODELS)], map(stated.get, _DATA))
 

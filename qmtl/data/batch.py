@@ -56,10 +56,10 @@ class Batch:
     def __len__(self) -> int:
         return len(self.position)
 
-    def to(self, device: torch.device | str) -> "Batch":
+    def to(self, device: torch.device | str) -> Batch:
         return with_tensors(self, lambda values: send(values, device))
 
-    def only(self, modalities: Container[str]) -> "Batch":
+    def only(self, modalities: Container[str]) -> Batch:
         """The batch with every other modality absent."""
         present = {name: mask for name, mask in self.present.items() if name in modalities}
         sequences = {name: pair for name, pair in self.sequences.items() if name in modalities and "text" in modalities}

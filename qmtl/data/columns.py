@@ -83,7 +83,7 @@ class Columns:
         tasks: Collection[str] = (),
         inputs: Collection[str] = (),
         usual: Mapping[str, Sequence[str]] = USUAL,
-    ) -> "Columns":
+    ) -> Columns:
         """What a model with these streams reads."""
         inputs = [*inputs, *(role for name in streams for role in _READS.get(name, ()))]
         return cls(mapped, tasks, [name for name in streams if name not in _READS], inputs, usual)

@@ -70,7 +70,7 @@ class Corpus:
 
     # Filters.
 
-    def without_seen(self, seen: Collection[tuple[str, np.ndarray]], recognise: Recognise = overlap.seen) -> "Corpus":
+    def without_seen(self, seen: Collection[tuple[str, np.ndarray]], recognise: Recognise = overlap.seen) -> Corpus:
         """Held-out labels are removed where a model trained on the item. `seen` is fingerprints by benchmark."""
         splits = dict(self.splits)
         for name in splits.keys() - {"train"}:
@@ -85,7 +85,7 @@ class Corpus:
                 splits[name] = split.without(np.any(found, axis=0))
         return replace(self, splits=splits)
 
-    def for_model(self, tasks: Sequence[Task], modalities: Collection[str]) -> "Corpus":
+    def for_model(self, tasks: Sequence[Task], modalities: Collection[str]) -> Corpus:
         """What a trained model reads and predicts, in order to test it."""
         known, notes = {task.name: task for task in tasks}, list(self.notes)
         if not (shared := [task for task in self.tasks if task.name in known]):
@@ -108,7 +108,7 @@ class Corpus:
                 notes.append(f"The data has no {task.name} class {', '.join(extra)}: the model chooses among the rest")
         return replace(self, tasks=shared, modalities=read, splits=splits, notes=notes)
 
-    def sample(self, count: int) -> "Corpus":
+    def sample(self, count: int) -> Corpus:
         """About this many conversations from all over each split, with a label of every task that has one."""
 
         def some(split: Split) -> Split:
@@ -162,7 +162,7 @@ class Corpus:
         tasks = [(task.name, task.kind, task.classes) for split in self.splits.values() for task in split.tasks]
         return xxhash.xxh3_64_hexdigest(json.dumps([tasks, list(self.modalities)]).encode())
 
-    def table(self, name: SplitName) -> "datasets.Dataset":
+    def table(self, name: SplitName) -> datasets.Dataset:
         """A split with one row for each turn, in the columns that `custom` reads."""
         import datasets
 

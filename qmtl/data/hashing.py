@@ -40,7 +40,7 @@ def file_hashes(paths: Sequence[str]) -> np.ndarray:
 def _stamp(path: str) -> tuple[int, int, int]:
     try:
         status = os.stat(path)  # noqa: PTH116
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return 0, 0, 0
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns  # no program can set ctime back
 

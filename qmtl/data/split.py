@@ -26,7 +26,7 @@ class Split:
     @classmethod
     def of(
         cls, conversations: Sequence[Conversation], tasks: Sequence[Task] = (), sources: Sequence[str] = ("",)
-    ) -> "Split":
+    ) -> Split:
         turns, lengths = list(chain.from_iterable(conversations)), np.fromiter(map(len, conversations), np.int64)
         if lengths.max(initial=0) > MAX_TURNS:
             first = conversations[int(lengths.argmax())][0]
@@ -85,18 +85,18 @@ class Split:
         lengths = self.lengths[conversations]
         return np.arange(lengths.sum()) + (self.offsets[conversations] - lengths.cumsum() + lengths).repeat(lengths)
 
-    def without(self, rows: np.ndarray) -> "Split":
+    def without(self, rows: np.ndarray) -> Split:
         """The split with the labels of the marked turns removed. They stay as context."""
         left_out = {task.name: int(task.known(self.targets[task.name])[rows].sum()) for task in self.tasks}
         targets = {task.name: unlabelled(task, self.targets[task.name], rows) for task in self.tasks}
         return replace(self, targets=targets, left_out=Counter(self.left_out) + Counter(left_out))
 
-    def only(self, conversations: np.ndarray) -> "Split":
+    def only(self, conversations: np.ndarray) -> Split:
         rows = self.rows(conversations)
         turns, targets = [self.turns[row] for row in rows], {name: found[rows] for name, found in self.targets.items()}
         return Split(turns, self.lengths[conversations], self.speaker[rows], self.source[rows], self.tasks, targets)
 
-    def with_tasks(self, names: Sequence[str]) -> "Split":
+    def with_tasks(self, names: Sequence[str]) -> Split:
         tasks = [task for task in self.tasks if task.name in names]
         return replace(self, tasks=tasks, targets={task.name: self.targets[task.name] for task in tasks})
 

@@ -21,13 +21,13 @@ class Stream:
     width: int
 
     @classmethod
-    def of(cls, items: Sequence[np.ndarray | None], width: int) -> "Stream":
+    def of(cls, items: Sequence[np.ndarray | None], width: int) -> Stream:
         arrays = [np.empty((0, width), np.float32) if item is None else item.reshape(-1, width) for item in items]
         spans = [(block, 0, len(array)) for block, array in enumerate(arrays)]
         return cls(arrays, np.array(spans, np.int64).reshape(-1, 3), width)
 
     @classmethod
-    def given(cls, turns: Sequence[Turn], name: str, width: int) -> "Stream":
+    def given(cls, turns: Sequence[Turn], name: str, width: int) -> Stream:
         """The turns' precomputed features, each as one vector."""
         vectors = [turn.features.get(name) for turn in turns]
         if any(vector is not None and vector.shape[-1] != width for vector in vectors):
@@ -35,7 +35,7 @@ class Stream:
         return cls.of([None if vector is None else pooled(vector) for vector in vectors], width)
 
     @classmethod
-    def where(cls, vectors: np.ndarray, present: np.ndarray) -> "Stream":
+    def where(cls, vectors: np.ndarray, present: np.ndarray) -> Stream:
         """One of these vectors for each turn that is marked."""
         starts = np.arange(len(vectors))
         return cls([vectors], np.stack([0 * starts, starts, starts + present], axis=1), vectors.shape[1])

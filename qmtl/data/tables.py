@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,7 +32,6 @@ _UNIT = re.compile(r"\(.*\)|\[[^\W\d].*\]|-")
 Column = str | int  # a folded name, or a position counted from 1
 Source = str | Path | Iterable[Any]
 Numbered = Iterator[tuple[int, Sequence[Any]]]
-Meaning = TypeVar("Meaning")
 
 
 class Row(NamedTuple):
@@ -68,7 +67,7 @@ class Row(NamedTuple):
             raise self.error(f"{column} is {self.text(column)[:40]!r}, not one of {', '.join(options)}")
         return value or None
 
-    def coded(self, column: Column, legend: Mapping[str, Meaning]) -> Meaning | None:
+    def coded[Meaning](self, column: Column, legend: Mapping[str, Meaning]) -> Meaning | None:
         """What the cell's code stands for, or None if it is empty."""
         return legend.get(self.choice(column, legend) or "")
 
@@ -99,15 +98,15 @@ def read_table(
     """
     header = _Header("input", frozenset(required), frozenset(any_of), advice)
     if not isinstance(source, str | Path):
-        return header.records((before + number, record) for number, record in records.held_records(source))
+        return header.from_records((before + number, record) for number, record in records.held_records(source))
     path, header = Path(source), header._replace(file=str(source))
     if not path.exists():
         raise UserError(f"{path} does not exist")
     suffix = (path.with_suffix("") if path.suffix.lower() in UNPACKERS else path).suffix.lower()
     if path.is_dir() or suffix == ".parquet":
-        return header.records(records.arrow_records(path))
+        return header.from_records(records.arrow_records(path))
     if suffix in (".jsonl", ".ndjson", ".json"):
-        return header.records(records.json_records(path, encoding))
+        return header.from_records(records.json_records(path, encoding))
     if suffix in (".xlsx", ".xlsm"):
         return _without_summaries(header.rows(sheet_rows(path, header.fits)), header)
     if suffix in (".xls", ".ods", ".pkl", ".pickle", ".zip", ".npz", ".npy", ".h5"):
@@ -200,7 +199,7 @@ class _Header(NamedTuple):
             raise UserError(f"{self.file}, row {number}: the column {repeated[0]} appears twice")
         return names
 
-    def records(self, table: records.Records) -> Iterator[Row]:
+    def from_records(self, table: records.Records) -> Iterator[Row]:
         names: dict[str, None] = {}
         for number, record in table:
             turns = records.nested_turns(record)

@@ -56,7 +56,7 @@ class Layout:
         self._orders: dict[int, tuple[Tensor, Tensor]] = {}
 
     @classmethod
-    def of(cls, stages: Sequence[np.ndarray], device: torch.device, coarse: bool = False) -> "Layout":
+    def of(cls, stages: Sequence[np.ndarray], device: torch.device, coarse: bool = False) -> Layout:
         """From a number for each token of each sequence. A token sees those of its sequence at no later stage."""
         lengths = np.array(list(map(len, stages)))
         sequence = np.arange(len(lengths)).repeat(lengths)

@@ -120,7 +120,7 @@ class FeatureCache:
                 content = file.read_buffer()
                 try:
                     self._unchecked[path] = content, _parsed(content)["key"].to_numpy()
-                except (pa.ArrowException, OSError, ValueError, KeyError, StopIteration):
+                except pa.ArrowException, OSError, ValueError, KeyError, StopIteration:
                     _discard(path)
         keys, spans, wanted = [self._keys], [self._spans], np.sort(wanted)
         for path, (content, its_keys) in list(self._unchecked.items()):

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -27,11 +27,10 @@ from qmtl.fast_cpu import unmasked_attention, use_onednn
 
 _UNMASKED = ("whisper", "dinov2", "vit")  # whose attention has neither a mask nor a bias
 _PLAIN_STACKS = ("bert", "roberta", "xlm-roberta", "camembert", "electra")  # in which nothing follows the last layer
-Settings = TypeVar("Settings", bound=Encoder)
 Features = np.ndarray | str  # an item's vectors (count, width), or why it has none
 
 
-class Extractor(ABC, Generic[Settings]):
+class Extractor[Settings: Encoder](ABC):
     """Loads its model only when there is something to extract."""
 
     shard_size: ClassVar[int]  # items between two writes to the cache
@@ -52,7 +51,7 @@ class Extractor(ABC, Generic[Settings]):
             model.set_attn_implementation("qmtl_unmasked")
         return model.to(self.device).eval()
 
-    def trim(self, model: Any) -> None:
+    def trim(self, model: Any) -> None:  # noqa: B027
         """Remove the parts that the features do not depend on."""
 
     @property
@@ -130,7 +129,7 @@ class WordExtractor(TextExtractor):
         return hidden
 
 
-class MediaExtractor(Extractor[Settings]):
+class MediaExtractor[Settings: Encoder](Extractor[Settings]):
     """Threads decode the next files while the encoder works."""
 
     shard_size = 128

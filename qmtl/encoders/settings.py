@@ -127,7 +127,7 @@ class Encoders:
         check_range("encoders.tuning", 0, 0.99, dropout=self.tuning.dropout)
 
     @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> "Encoders":
+    def from_dict(cls, values: dict[str, Any]) -> Encoders:
         return cls(
             TextEncoder(**values["text"]),
             AudioEncoder(**values["audio"]),

@@ -164,7 +164,7 @@ class Reading(NamedTuple):
     shares: np.ndarray  # (turns, tokens): each turn's vector, as a sum of the tokens'
 
     @classmethod
-    def of(cls, held: Sequence[Window], remembered: int = 0) -> "Reading":
+    def of(cls, held: Sequence[Window], remembered: int = 0) -> Reading:
         ids, stages, targets, weights = map(np.concatenate, zip(*held, strict=True))
         positions, new = np.concatenate([np.arange(len(window.ids)) for window in held]), slice(remembered, None)
         sequence = (positions == 0).cumsum()

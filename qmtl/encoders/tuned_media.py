@@ -21,14 +21,14 @@ from qmtl.data.batch import send
 from qmtl.data.streams import RawStream, Stream
 from qmtl.encoders import hub
 from qmtl.encoders.attention import rounded
-from qmtl.encoders.frozen import AudioExtractor, MediaExtractor, Settings, VisionExtractor, pooled
-from qmtl.encoders.settings import AudioEncoder, Encoders, VisionEncoder
+from qmtl.encoders.frozen import AudioExtractor, MediaExtractor, VisionExtractor, pooled
+from qmtl.encoders.settings import AudioEncoder, Encoder, Encoders, VisionEncoder
 from qmtl.encoders.tuning import TunedEncoder
 
 _ITEMS_AT_ONCE = 32
 
 
-class Inputs(MediaExtractor[Settings]):
+class Inputs[Settings: Encoder](MediaExtractor[Settings]):
     """Stands in an extractor's place, and stops short of the encoder."""
 
     numbers_in_token: ClassVar[int]  # roughly, to weigh an item's work against a text's

@@ -24,7 +24,7 @@ class Evaluation:
     outputs: Outputs
 
     @classmethod
-    def of(cls, corpus: Corpus, split: SplitName, tasks: Sequence[Task], pieces: Sequence[Piece]) -> "Evaluation":
+    def of(cls, corpus: Corpus, split: SplitName, tasks: Sequence[Task], pieces: Sequence[Piece]) -> Evaluation:
         """In the split's order, whichever rank or batch each piece came from."""
         rows = np.concatenate([rows for rows, _ in pieces])
         order = rows.argsort()

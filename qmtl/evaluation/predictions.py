@@ -71,7 +71,7 @@ class Predictions:
     left_out: Mapping[str, int] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, corpus: Corpus, name: SplitName, values: ByTask, decisions: ByTask) -> "Predictions":
+    def of(cls, corpus: Corpus, name: SplitName, values: ByTask, decisions: ByTask) -> Predictions:
         split = corpus[name]
         headlines = {
             source: {task.name: own.tasks.get(task.name, task).score for task in split.tasks}
@@ -80,7 +80,7 @@ class Predictions:
         columns = split.ids, split.keys, split.conversation, split.source, np.full(len(split.turns), np.nan)
         return cls(name, split.tasks, headlines, *columns, split.targets, values, decisions, split.left_out)
 
-    def only(self, rows: np.ndarray) -> "Predictions":
+    def only(self, rows: np.ndarray) -> Predictions:
         columns: dict[str, Any] = {name: getattr(self, name)[rows] for name in _COLUMNS}
         columns |= {name: {task: found[rows] for task, found in getattr(self, name).items()} for name in _BY_TASK}
         return replace(self, **columns)
@@ -118,7 +118,7 @@ class Predictions:
                 found[f"{self.split}/{part.name}/conversations"] = count
         return found
 
-    def table(self) -> "datasets.Dataset":
+    def table(self) -> datasets.Dataset:
         """A row for each labelled turn. A task's column is what `predict` says of it, and its `gold` label."""
         import datasets
 
@@ -148,7 +148,7 @@ class Predictions:
         files.write(self.path(run, self.split), buffer.getbuffer())
 
     @classmethod
-    def load(cls, run: Path, split: SplitName, corpus: Callable[[], Corpus]) -> "Predictions":
+    def load(cls, run: Path, split: SplitName, corpus: Callable[[], Corpus]) -> Predictions:
         """The corpus is read only for a file of format 1, which has no labels."""
         path = cls.path(run, split)
         try:

@@ -42,7 +42,7 @@ class Samples:
         """The standard deviation over seeds."""
         return float(self.values[:, 0].std(ddof=1)) if len(self.values) > 1 else None
 
-    def minus(self, other: "Samples") -> Interval:
+    def minus(self, other: Samples) -> Interval:
         differences = self.values - other.values  # every model is scored on the same resamples
         seeds, estimate = len(differences), float(differences[:, 0].mean())
         over_items = differences[:, 1:].mean(0).var(ddof=1)

@@ -51,7 +51,7 @@ class Agreement:
     largest_difference: float  # in a probability or, for a regression, in the value, as a share of its spread
 
     @classmethod
-    def of(cls, task: Task, ours: Sequence[Prediction], theirs: Sequence[Prediction]) -> "Agreement":
+    def of(cls, task: Task, ours: Sequence[Prediction], theirs: Sequence[Prediction]) -> Agreement:
         pairs = [(a[task.name], b[task.name]) for a, b in zip(ours, theirs, strict=True)]
         if task.continuous:
             return cls(task.name, len(pairs), None, max(abs(a["value"] - b["value"]) / b["std"] for a, b in pairs))

@@ -150,7 +150,7 @@ class BasePredictor(ABC):
     def label(self, conversations: Sequence[Conversation], request: Request) -> list[Prediction]:
         split = Split.of(request.transcribed(conversations), request.given)
         found = self.answer(split, self.encode(split, request.modalities), request)
-        return list(map(with_transcript, found, chain(*conversations), split.turns))
+        return list(map(with_transcript, found, chain(*conversations), split.turns, strict=True))
 
     def answer(self, split: Split, encoded: Encoded, request: Request) -> list[Prediction]:
         outputs, explanations = self.outputs(split, encoded, request.explain)
@@ -170,7 +170,7 @@ class BasePredictor(ABC):
         self.cuts.report()
 
     @cached_property
-    def _speech(self) -> "Transcriber":
+    def _speech(self) -> Transcriber:
         from qmtl.encoders.speech import Transcriber
 
         return Transcriber(self.transcriber, getattr(self, "device", None))

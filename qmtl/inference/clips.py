@@ -22,7 +22,7 @@ ROLES = {
 }
 
 
-def clip_predictions(predictor: "BasePredictor", path: Path, request: Request) -> Iterator[Prediction]:
+def clip_predictions(predictor: BasePredictor, path: Path, request: Request) -> Iterator[Prediction]:
     """One turn or, for a clip that is longer than a turn, a conversation of timed turns."""
     role = ROLES[path.suffix.lower()]
     if request.renamed or request.given:

@@ -66,7 +66,7 @@ def _decoded(file: BinaryIO, encoding: str) -> Iterator[str]:
 def _parsed(line: str) -> Any:
     try:
         return json.loads(line)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return None
 
 

@@ -45,7 +45,7 @@ class LiveText:
 class LiveConversation:
     """Each turn gets the prediction that `predict` would give it with the earlier turns as its context."""
 
-    def __init__(self, predictor: "BasePredictor", request: Request) -> None:
+    def __init__(self, predictor: BasePredictor, request: Request) -> None:
         self._predictor, self._request, self._count = predictor, request, 0
         self._text = predictor.live_text()
         # As many turns as the network reads, each with its streams' and its sequences' vectors.
@@ -65,7 +65,7 @@ class LiveConversation:
     def extend(self, dialogue: Dialogue, request: Request) -> list[Prediction]:
         """The predictions for turns that have been read from a table already."""
         (turns,) = request.transcribed([dialogue.turns])
-        found = list(map(with_transcript, map(self._add, turns), dialogue.turns, turns))
+        found = list(map(with_transcript, map(self._add, turns), dialogue.turns, turns, strict=True))
         self._predictor.cuts.report()
         return [answer for answer, place in zip(found, dialogue.places, strict=True) if place != CONTEXT]
 
@@ -84,7 +84,7 @@ class LiveConversation:
         return self._predictor.answer(split, (_joined(all_streams), _joined(all_sequences)), self._request)[-1]
 
 
-def live_stream(predictor: "BasePredictor", rows: Iterable[Any], request: Request) -> Iterator[Prediction]:
+def live_stream(predictor: BasePredictor, rows: Iterable[Any], request: Request) -> Iterator[Prediction]:
     """A row with the `conversation` of an earlier one continues it."""
     chats, recent = dict[Hashable, LiveConversation](), dict[LiveConversation, None]()
     for before, row in enumerate(rows):

@@ -29,14 +29,14 @@ class Request:
     modalities: Collection[str]  # those that are read
     given: Sequence[Classification] = ()
     explain: bool = False
-    transcriber: "Callable[[], Transcriber] | None" = None  # it imports torch, so it is made only for a clip
+    transcriber: Callable[[], Transcriber] | None = None  # it imports torch, so it is made only for a clip
 
     @cached_property
     def columns(self) -> Columns:
         spoken = SPOKEN if self.transcriber else ()
         return Columns.for_model(self.renamed, self.widths, [task.name for task in self.given], spoken)
 
-    def of(self, table: Table) -> "Request":
+    def of(self, table: Table) -> Request:
         """The request as it applies to this table."""
         return self if wants_transcripts(self.modalities, "text" in table.roles) else replace(self, transcriber=None)
 

@@ -1,7 +1,6 @@
 """The blocks that networks are assembled from. Parameters are real tensors: complex ones break too many tools."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +9,10 @@ from qmtl import quantum
 from qmtl.data.batch import Batch
 from qmtl.data.schema import Task
 
-Block = TypeVar("Block", bound=nn.Module)
 SPEAKERS = 10  # slots
 
 
-class Named(nn.Module, Generic[Block]):
+class Named[Block: nn.Module](nn.Module):
     """A block for each task or modality, under a user's name for it. Fine-tuning matches blocks by that name."""
 
     def __init__(self, blocks: Mapping[str, Block]) -> None:

@@ -53,7 +53,7 @@ class InfluenceLSTM(nn.Module):
 class Interactive(nn.Module):
     """QIN on one modality: a CNN over its density matrix, then the influence LSTM."""
 
-    def __init__(self, modality: str, widths: Mapping[str, int], tasks: Sequence[Task], settings: "QIN") -> None:
+    def __init__(self, modality: str, widths: Mapping[str, int], tasks: Sequence[Task], settings: QIN) -> None:
         super().__init__()
         self.words = Sequences(modality, widths, settings.dim, settings.dropout)
         self.cnn = nn.Sequential(

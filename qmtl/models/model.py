@@ -49,7 +49,7 @@ class ModelSpec:
         }
 
     @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> "ModelSpec":
+    def from_dict(cls, values: Mapping[str, Any]) -> ModelSpec:
         if (kind := Network.registry.get(values["network"]["class_path"])) is None:
             raise UserError(
                 f"the model names the network {values['network']['class_path']!r}, which is not one of qmtl's. "
@@ -202,7 +202,7 @@ class Model(nn.Module):
         state = self.state_dict()
         return {name: value for name, value in state.items() if name in self._trained or not is_encoders(name)}
 
-    def adopt(self, learned: Mapping[str, Tensor]) -> "Model":
+    def adopt(self, learned: Mapping[str, Tensor]) -> Model:
         """Take on learned weights, for inference."""
         for prefix, part in self.named_children():
             own = {name.partition(".")[2]: value for name, value in learned.items() if name.startswith(f"{prefix}.")}

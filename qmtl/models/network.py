@@ -41,7 +41,7 @@ class Network(nn.Module):
     dropout: float = 0.3
     single_task: bool = False
 
-    registry: ClassVar[dict[str, type["Network"]]] = {}
+    registry: ClassVar[dict[str, type[Network]]] = {}
     reads_words: ClassVar[bool] = False
     least_modalities: ClassVar[int] = 1
     conditions: ClassVar[bool] = False  # whether its output has a `conditional` for the linked tasks
@@ -107,7 +107,7 @@ def built(
     tasks: Sequence[Task],
     uncentred: Collection[str] = (),
     linked: Collection[str] = (),
-) -> "Network | SingleTasks":
+) -> Network | SingleTasks:
     """A new network with these settings, and its layers."""
     network = type(settings)(**settings.settings())
     if settings.single_task and len(tasks) > 1:

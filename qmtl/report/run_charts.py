@@ -34,7 +34,7 @@ def incompatibility(history: History, metrics: Metrics, predictions: Predictions
         series = {f"{a} → {b}": _series(history, f"val/{quantity}/{a}_to_{b}") for a, b in permutations(tasks, 2)}
         series = {name: points for name, points in series.items() if points}
         if len(series) > len(COLOURS):
-            series = {f"mean of {len(series)} pairs": list(map(tuple, np.mean(list(series.values()), axis=0)))}
+            series = {f"mean of {len(series)} pairs": [(x, y) for x, y in np.mean(list(series.values()), axis=0)]}
         unit = {"qre": "nats", "order_effect": "total variation"}.get(quantity, "")
         yield lines(f"{title} on validation data", "step", unit, series, references.get(quantity))
         if len(tasks) > 3 or not history:

@@ -41,7 +41,7 @@ class SavedModel:
         except (RuntimeError, AttributeError, KeyError) as error:
             raise UserError(f"the model's weights do not fit its network and encoder: {error}") from error
 
-    def with_encoders(self, folders: Mapping[str, str | Path]) -> "SavedModel":
+    def with_encoders(self, folders: Mapping[str, str | Path]) -> SavedModel:
         """The model with some modalities' encoders looked for elsewhere. Their revisions still have to match."""
         if unused := folders.keys() - (self.spec.widths.keys() & ENCODED):
             raise UserError(f"the model has no {', '.join(unused)} encoder: it reads {', '.join(self.spec.widths)}")
@@ -61,7 +61,7 @@ class SavedModel:
         return json.loads(json.dumps(config)), {**self.weights, **seen}
 
     @classmethod
-    def from_parts(cls, config: dict[str, Any], tensors: Mapping[str, Tensor], checksum: str = "") -> "SavedModel":
+    def from_parts(cls, config: dict[str, Any], tensors: Mapping[str, Tensor], checksum: str = "") -> SavedModel:
         config = migrations.model_config(config)
         weights = {name: value for name, value in tensors.items() if not name.startswith(_SEEN)}
         seen = {
@@ -79,7 +79,7 @@ class SavedModel:
         files.write_json(folder / CONFIG, config | {"sha256": _checksum(config, weights)})
 
     @classmethod
-    def read(cls, model: str | Path) -> "SavedModel":
+    def read(cls, model: str | Path) -> SavedModel:
         """From a released model's name, a folder or a Hugging Face repository."""
         folder = locate(model)
         try:

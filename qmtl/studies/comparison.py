@@ -41,7 +41,7 @@ class Comparison:
     differences: list[Difference]
 
     @classmethod
-    def of(cls, runs: Sequence[Run], split: SplitName | None) -> "Comparison":
+    def of(cls, runs: Sequence[Run], split: SplitName | None) -> Comparison:
         if len(runs) < 2:
             raise UserError("name at least two runs to compare")
         split = split or ("test" if all("test" in run.splits for run in runs) else "val")

@@ -53,7 +53,7 @@ class Verdict:
     readings: Mapping[str, Interval]  # means over pairs of tasks, with the least and the greatest run
 
     @classmethod
-    def of(cls, study: Study, samples: Mapping[str, Mapping[str, Samples]], dim: int) -> "Verdict":
+    def of(cls, study: Study, samples: Mapping[str, Mapping[str, Samples]], dim: int) -> Verdict:
         def gain(control: str, free: str = "free", score: str = "nll") -> Interval:
             return samples[f"d={dim} {control}"][score].minus(samples[f"d={dim} {free}"][score])
 

@@ -21,7 +21,7 @@ from qmtl.tasks.scores import SCORES
 _DRAWN = 12  # tasks
 
 
-def conclude(study: Study) -> "Results | None":
+def conclude(study: Study) -> Results | None:
     """Run this process's share of the study. If that leaves nothing to run, write the results."""
     if not study.run():
         return None
@@ -41,7 +41,7 @@ class Results:
     absent: list[tuple[str, str]]  # each task and class of which some fold has no item
 
     @classmethod
-    def of(cls, study: Study) -> "Results":
+    def of(cls, study: Study) -> Results:
         samples = {arm.name: resample(study.predictions(arm)) for arm in study.active_arms}
         for name in baselines.applicable(study.data(study.arms[0], study.folds[0]), study.baselines):
             samples[f"{name} (baseline)"] = resample(study.baseline_predictions(name))

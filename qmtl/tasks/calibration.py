@@ -20,7 +20,7 @@ class Outputs:
     conditionals: Mapping[Link, np.ndarray] = field(default_factory=dict)  # B's outputs at [turn, A's class]
 
     @classmethod
-    def joined(cls, parts: Sequence["Outputs"], order: np.ndarray | slice = slice(None)) -> "Outputs":
+    def joined(cls, parts: Sequence[Outputs], order: np.ndarray | slice = slice(None)) -> Outputs:
         def join(pieces: Iterable[np.ndarray]) -> np.ndarray:
             return np.concatenate(list(pieces), dtype=np.float64)[order]
 
@@ -29,7 +29,7 @@ class Outputs:
             {link: join(part.conditionals[link] for part in parts) for link in parts[0].conditionals},
         )
 
-    def within(self, allowed: ByTask) -> "Outputs":
+    def within(self, allowed: ByTask) -> Outputs:
         """With only the classes that each task's mask (turns, width) allows."""
         masks = {name: allowed.get(name, np.ones((1, 1), bool)) for name in self.heads}
         return Outputs(
@@ -67,7 +67,7 @@ class Calibration:
     coupling: float = 1.0  # the power to which every link's lift is raised: 0 would make the tasks independent
 
     @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> "Calibration":
+    def from_dict(cls, values: Mapping[str, Any]) -> Calibration:
         return cls(
             {task: Rule(**rule) for task, rule in values["rules"].items()},
             values["checked"],
@@ -75,7 +75,7 @@ class Calibration:
         )
 
     @classmethod
-    def fit(cls, tasks: Sequence[Task], outputs: Outputs, targets: ByTask, leanings: Leanings | None) -> "Calibration":
+    def fit(cls, tasks: Sequence[Task], outputs: Outputs, targets: ByTask, leanings: Leanings | None) -> Calibration:
         """Without `leanings` it fits temperatures alone, and each decision is the network's own."""
         rules, checked = {}, []
         for task in tasks:
@@ -94,7 +94,7 @@ class Calibration:
         fitted = cls(rules, checked)
         return fitted._coupled(tasks, outputs, targets) if outputs.conditionals and leanings else fitted
 
-    def _coupled(self, tasks: Sequence[Task], outputs: Outputs, targets: ByTask) -> "Calibration":
+    def _coupled(self, tasks: Sequence[Task], outputs: Outputs, targets: ByTask) -> Calibration:
         """Links that have learned little yet are weakened, so that together the tasks are no less likely than apart."""
         joint = self._joint(tasks, outputs, self._values(tasks, outputs))
         single = {name: targets[name] for name in joint.own}

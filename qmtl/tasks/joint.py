@@ -72,7 +72,7 @@ class Joint:
     lifts: Mapping[Link, np.ndarray]
 
     @classmethod
-    def of(cls, own: ByTask, conditionals: Mapping[Link, np.ndarray]) -> "Joint":
+    def of(cls, own: ByTask, conditionals: Mapping[Link, np.ndarray]) -> Joint:
         """`conditionals` has log P(b | a) at [turn, a, b], for both orders of each link of a tree."""
 
         def gain(first: str, second: str) -> np.ndarray:
@@ -80,10 +80,10 @@ class Joint:
 
         return cls(own, {(a, b): np.logaddexp(gain(a, b), gain(b, a).mT) - np.log(2) for a, b in conditionals})
 
-    def coupled(self, power: float) -> "Joint":
+    def coupled(self, power: float) -> Joint:
         return Joint(self.own, {link: power * lift for link, lift in self.lifts.items()})
 
-    def given(self, targets: ByTask) -> "Joint":
+    def given(self, targets: ByTask) -> Joint:
         """With every other class ruled out, wherever a target is known."""
         own = dict(self.own)
         for name, known in targets.items():

@@ -47,10 +47,10 @@ class Labelling:
         ]
         first = not self._kinds
         if first:
-            self._kinds = list(map(self._kind, self.columns, counts))
-        parsed = list(map(self._parsed, range(len(counts)), counts))
+            self._kinds = list(map(self._kind, self.columns, counts, strict=True))
+        parsed = list(map(self._parsed, range(len(counts)), counts, strict=True))
         if first:
-            self.tasks = list(map(self._task, self.columns, self._kinds, counts, parsed))
+            self.tasks = list(map(self._task, self.columns, self._kinds, counts, parsed, strict=True))
         for (name, marker), count in self._markers.items():
             self.notes.append(
                 f"{count:,} {name} labels are {marker!r}, and count as missing. "

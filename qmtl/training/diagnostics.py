@@ -1,7 +1,6 @@
 """Incompatibility and its references, averaged over labelled turns and over ranks."""
 
 from collections import Counter
-from typing import TypeVar
 
 import torch
 from torch import Tensor, distributed
@@ -9,10 +8,8 @@ from torch import Tensor, distributed
 from qmtl.models import Output
 from qmtl.models.model import Model
 
-Item = TypeVar("Item")
 
-
-def from_all_ranks(item: Item) -> list[Item]:
+def from_all_ranks[Item](item: Item) -> list[Item]:
     if not distributed.is_initialized():
         return [item]
     items = [item] * distributed.get_world_size()
