@@ -11,7 +11,6 @@ import statistics
 import sys
 import traceback
 from contextlib import redirect_stderr, redirect_stdout
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -21,7 +20,6 @@ import qmtl
 from benchmarks import training, tuning
 from benchmarks.common import report, scratch, seconds
 from qmtl import console, hardware
-from qmtl.training.replays import Recorder, Replays
 from tests import made_up, made_up_encoders
 from tests.conftest import fit, set_up
 from tests.test_resuming import interrupt, outcome
@@ -91,17 +89,6 @@ def resumes_exactly_and_predicts_as_the_cpu(flags):
     np.testing.assert_allclose(here, on_cpu, atol=0.02)
 
 
-def replays_change_nothing(flags):
-    replayed, plain = scratch(), scratch()
-    job = ["--config=demo", *flags, "--trainer.max_epochs=3", "--data.batch_size=4", "--test=false"]
-    with patch.object(Replays, "hand_over_gradients", autospec=True, side_effect=Replays.hand_over_gradients) as spy:
-        fit(replayed, *job)
-    assert spy.call_count or not REAL, "no step was replayed"
-    with patch.object(Recorder, "record", return_value=None):
-        fit(plain, *job)
-    assert outcome(replayed) == outcome(plain), "the replayed run differs"
-
-
 def meld_llm_fits(folder):
     if REAL:
         assert torch.cuda.get_device_properties(DEVICE).total_memory > 0.95 * MEMORY, "this GPU has under 40 GB"
@@ -135,34 +122,28 @@ def frozen_training_is_fast(encoder):
     assert not REAL or stock / ours >= SPEED_UP, f"under {SPEED_UP} times as fast"
 
 
-def checks():
-    """Each check, the name of its setup, and what it is given."""
-    flags, text, decoder = encoders()
-    lora, on_decoder = [*flags, "--config=tuned"], f"--encoders.text.name={decoder}"
-    full = [*lora, "--encoders.tuning.method=full", "--model.encoder_learning_rate=2e-5"]
-    setups = {
-        "frozen": flags,
-        "LoRA": [*lora, ALL_THREE],
-        "full": [*full, ALL_THREE],
-        "decoder": [*lora, ALL_THREE, on_decoder, "--encoders.tuning.checkpointing=true"],
-    }
-    replayed = {"frozen": flags, "classical": [*flags, "--config=classical"], "LoRA": lora, "full": full}
-    replayed["decoder"] = [*lora, on_decoder]
-    for_each = (gradients_match_the_cpus, a_step_never_waits, resumes_exactly_and_predicts_as_the_cpu)
-    yield from ((check, name, setup) for name, setup in setups.items() for check in for_each)
-    yield from ((replays_change_nothing, name, setup) for name, setup in replayed.items())
-    yield resumes_exactly_and_predicts_as_the_cpu, "LoRA of text", lora
-    yield from [(meld_llm_fits, "", decoder), (tuning_is_fast, "", text), (frozen_training_is_fast, "", text)]
-
-
 def main():
     print(torch.cuda.get_device_name(DEVICE) if REAL else "No GPU: rehearsing on the CPU, with tiny encoders")
     os.environ.pop("QMTL_TEST_DATA", None)
     os.environ["QMTL_CACHE"] = str(scratch())
     logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()
-    if not all(passed := [passes(*check) for check in checks()]):
-        sys.exit(f"{passed.count(False)} of {len(passed)} checks failed")
+    flags, text, decoder = encoders()
+    lora, full = (
+        [*flags, "--config=tuned", f"--encoders.tuning.method={name}", ALL_THREE] for name in ("lora", "full")
+    )
+    setups = {
+        "frozen": flags,
+        "LoRA": lora,
+        "full": [*full, "--model.encoder_learning_rate=2e-5"],
+        "decoder": [*lora, f"--encoders.text.name={decoder}", "--encoders.tuning.checkpointing=true"],
+    }
+    for_each = (gradients_match_the_cpus, a_step_never_waits, resumes_exactly_and_predicts_as_the_cpu)
+    checks = [(check, name, setup) for name, setup in setups.items() for check in for_each]
+    checks += [(meld_llm_fits, "", decoder), (tuning_is_fast, "", text), (frozen_training_is_fast, "", text)]
+    failed = [name for check, name, given in checks if not passes(check, name, given)]
+    if failed:
+        sys.exit(f"{len(failed)} of {len(checks)} checks failed")
 
 
 def passes(check, name, given):

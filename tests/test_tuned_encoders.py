@@ -97,7 +97,7 @@ def test_a_gpus_layout_gives_the_same_gradients_in_few_shapes(folders, family, m
     encoder, turns = trainable(folders[family])
     conversations = [turns[:12], turns[12:13], turns[13:20], turns[20:22]]
     expected, rows = gradients(encoder.eval(), conversations), attention._rows
-    monkeypatch.setattr(attention, "_rows", lambda lengths, *_: rows(lengths, False))
+    monkeypatch.setattr(attention, "_rows", lambda lengths, on_cpu: rows(lengths, False))
     torch.testing.assert_close(gradients(encoder, conversations), expected, atol=1e-3, rtol=1e-3)
     batches = np.random.default_rng(0).integers(5, 40, (300, 32))
     assert len({group.shape for lengths in batches for group in rows(lengths, False)}) <= 4

@@ -1,7 +1,7 @@
 """The one typed batch, and the encoded split that it is gathered from."""
 
-from collections.abc import Callable, Container, Mapping
-from dataclasses import dataclass, field, fields, is_dataclass, replace
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,25 +13,11 @@ from qmtl.data.split import Split, unlabelled
 from qmtl.data.streams import AlignedStream, RawStream, Stream
 
 _RESIDENT_BYTES = 256 * 2**20
-_CHUNK, _GPU_CHUNK = 1024, 8192  # a GPU needs many tokens in a pass to be kept busy
 
 
 def send(values: Tensor, device: torch.device | str) -> Tensor:
     """Copy to a device. A copy from the host need not wait for the GPU's queue, as by default it does."""
     return values.to(device, non_blocking=values.is_cpu)
-
-
-def with_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
-    """A copy in which every tensor is changed, through dictionaries, tuples and dataclasses."""
-    if isinstance(value, Tensor):
-        return change(value)
-    if isinstance(value, dict):
-        return {name: with_tensors(item, change) for name, item in value.items()}
-    if isinstance(value, tuple):
-        return tuple(with_tensors(item, change) for item in value)
-    if is_dataclass(value) and not isinstance(value, type):
-        return type(value)(*(with_tensors(getattr(value, item.name), change) for item in fields(value)))
-    return value
 
 
 @dataclass
@@ -49,7 +35,7 @@ class Batch:
     rows: Tensor  # (turns,): each turn's place in its split
     # For word-level networks, stream -> all the turns' vectors (vectors, width), and how many each has (turns,).
     sequences: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    inputs: dict[str, Any] = field(default_factory=dict)  # for tuned encoders, by conversation and turn
+    inputs: dict[str, list[list[Any]]] = field(default_factory=dict)  # for tuned encoders, by conversation and turn
     step_labels: dict[str, Tensor] | None = None  # of the whole step, if ranks or accumulated batches share it
     step_labelled: int = 0  # how many of the whole step's turns have a label
 
@@ -57,7 +43,14 @@ class Batch:
         return len(self.position)
 
     def to(self, device: torch.device | str) -> Batch:
-        return with_tensors(self, lambda values: send(values, device))
+        def move(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return send(value, device)
+            if isinstance(value, dict):
+                return {name: move(item) for name, item in value.items()}
+            return tuple(map(move, value)) if isinstance(value, tuple) else value
+
+        return Batch(**{item.name: move(getattr(self, item.name)) for item in fields(self)})
 
     def only(self, modalities: Container[str]) -> Batch:
         """The batch with every other modality absent."""
@@ -95,10 +88,8 @@ class EncodedSplit:
             return self.split.lengths
         return np.add.reduceat(np.sum([stream.costs for stream in self.inputs.values()], 0), self.split.offsets[:-1])
 
-    def chunks(self, device: torch.device | None = None) -> list[np.ndarray]:
-        """All conversations in order, in groups of about the cost that suits the device, by default the features'."""
-        device = device or self.device
-        budget = _GPU_CHUNK if self.inputs and device and device.type == "cuda" else _CHUNK
+    def chunks(self, budget: int = 1024) -> list[np.ndarray]:
+        """All conversations in order, in groups that cost about `budget` each."""
         groups = (self.costs.cumsum() - self.costs) // budget
         return np.split(np.arange(len(self.split)), np.flatnonzero(np.diff(groups)) + 1)
 

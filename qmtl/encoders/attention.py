@@ -2,13 +2,12 @@
 
 For attention alone the tokens are gathered into rows, several short sequences to a row, under a mask. A GPU takes all
 rows in one call. A CPU pays for every masked score, so it takes one call for each length of row. Sizes are rounded up
-to a few values, because kernels are planned anew for each shape. Coarse sizes are fewer still, for recorded steps.
+to a few values, because kernels are planned anew for each shape.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -38,43 +37,32 @@ def rounded(size: int, steps: int, least: int = 1) -> int:
     return -(-size // step) * step
 
 
-def padded_size(tokens: int, device: torch.device, coarse: bool = False) -> int:
-    if coarse:
-        return rounded(tokens, 2, 256)
+def padded_size(tokens: int, device: torch.device) -> int:
     return TILE * rounded(math.ceil(tokens / TILE), 32) if device.type == "cpu" else rounded(tokens, 8, 64)
 
 
-@dataclass(eq=False)
 class Layout:
-    """Where each token lies for attention, and what it sees."""
+    """Where each token lies for attention, and what it sees.
 
-    groups: tuple[Tensor, ...]  # each (3, rows, length): every place's token, and that token's sequence and stage
-    homes: Tensor  # (3, tokens): how many places come before a token's row, that row's length, and its place there
+    Args:
+        stages: For each sequence, a number for each token. A token sees those of its sequence at no later stage.
+    """
 
-    def __post_init__(self) -> None:
+    def __init__(self, stages: Sequence[np.ndarray], device: torch.device) -> None:
+        lengths = np.array(list(map(len, stages)))
+        self.device, self.size = device, int(lengths.sum())
+        self.groups = _rows(lengths, device.type == "cpu")  # each (rows, length): a token's place, or -1
+        sequence = np.append(np.arange(len(lengths)).repeat(lengths), -1)
+        marks = np.stack([sequence, np.append(np.concatenate(stages), 0)])
+        self._marks = [send(torch.from_numpy(marks[:, places]), device) for places in self.groups]
         self._biases: dict[tuple[torch.dtype, int | None], list[Tensor]] = {}
         self._orders: dict[int, tuple[Tensor, Tensor]] = {}
-
-    @classmethod
-    def of(cls, stages: Sequence[np.ndarray], device: torch.device, coarse: bool = False) -> Layout:
-        """From a number for each token of each sequence. A token sees those of its sequence at no later stage."""
-        lengths = np.array(list(map(len, stages)))
-        sequence = np.arange(len(lengths)).repeat(lengths)
-        marks = np.stack([np.arange(len(sequence)), sequence, np.concatenate(stages)])
-        marks = np.append(marks, [[0], [-1], [0]], axis=1)  # an empty place's
-        homes, groups, before = np.empty((3, len(sequence)), np.int64), [], 0
-        for places in _rows(lengths, device.type == "cpu" and not coarse, coarse):
-            (row, column), length = np.nonzero(places >= 0), places.shape[1]
-            homes[:, places[row, column]] = before + row * length, np.full_like(row, length), column
-            groups.append(send(torch.from_numpy(marks.take(places, axis=1)), device))
-            before += places.size
-        return cls(tuple(groups), send(torch.from_numpy(homes), device))
 
     def biases(self, dtype: torch.dtype, window: int | None) -> list[Tensor]:
         """For each group, (rows, 1, length, length). Empty places see only each other."""
         if (dtype, window) not in self._biases:
             biases = []
-            for _, sequence, stage in self.groups:
+            for sequence, stage in self._marks:
                 visible = (sequence[:, :, None] == sequence[:, None]) & (stage[:, :, None] >= stage[:, None])
                 visible = visible.tril(window - 1).triu(1 - window) if window else visible
                 biases.append(torch.where(visible, 0, -torch.inf).to(dtype)[:, None])
@@ -85,9 +73,8 @@ class Layout:
         """(heads, tokens, width) to (rows, heads, length, width) for each group."""
         heads, _, width = flat.shape
         gathered = _Reorder.apply(rearrange(flat, "head token d -> (token head) d"), *self._order(heads))
-        shapes = [group.shape[1:] for group in self.groups]
-        parts = gathered.split([heads * shape.numel() for shape in shapes]) if shapes[1:] else [gathered]
-        return [part.view(rows, heads, length, width) for part, (rows, length) in zip(parts, shapes, strict=True)]
+        parts = gathered.split([heads * places.size for places in self.groups]) if self.groups[1:] else [gathered]
+        return [part.view(len(places), heads, -1, width) for part, places in zip(parts, self.groups, strict=True)]
 
     def from_rows(self, groups: Sequence[Tensor]) -> Tensor:
         """Back to (tokens, heads, width)."""
@@ -98,9 +85,13 @@ class Layout:
 
     def _order(self, heads: int) -> tuple[Tensor, Tensor]:
         if heads not in self._orders:
-            head, (before, length, place) = torch.arange(heads, device=self.homes.device)[:, None], self.homes
-            there = torch.cat([(group[0, :, None] * heads + head).flatten() for group in self.groups])
-            self._orders[heads] = there, (before * heads + head * length + place).T.flatten()
+            there = np.concatenate(
+                [(rows[:, None] * heads + np.arange(heads)[:, None]).ravel() for rows in self.groups]
+            )
+            back = np.empty(self.size * heads, np.int64)
+            back[there[there >= 0]] = np.flatnonzero(there >= 0)
+            there_and_back = send(torch.from_numpy(np.append(there.clip(0), back)), self.device)
+            self._orders[heads] = there_and_back[: len(there)], there_and_back[len(there) :]
         return self._orders[heads]
 
 
@@ -164,15 +155,14 @@ class _Reorder(torch.autograd.Function):
         return gradients[0].contiguous().index_select(0, context.back), None, None
 
 
-def _rows(lengths: np.ndarray, on_cpu: bool, coarse: bool = False) -> list[np.ndarray]:
+def _rows(lengths: np.ndarray, on_cpu: bool) -> list[np.ndarray]:
     """Each row takes the longest sequence left, and then the shortest ones while they fit."""
     starts, waiting = lengths.cumsum() - lengths, np.argsort(lengths, kind="stable").tolist()
     by_length, shortest, length = defaultdict(list), 0, 0
     while shortest < len(waiting):
         members = [waiting.pop()]
         if not length or (on_cpu and length > 32):
-            longest = lengths[members[0]]
-            length = rounded(longest, 8, 16) if on_cpu else rounded(longest, 1 if coarse else 2, 64)
+            length = rounded(lengths[members[0]], 8, 16) if on_cpu else rounded(lengths[members[0]], 2, 64)
         room = length - lengths[members[0]]
         while shortest < len(waiting) and lengths[waiting[shortest]] <= room:
             members.append(waiting[shortest])
@@ -181,7 +171,7 @@ def _rows(lengths: np.ndarray, on_cpu: bool, coarse: bool = False) -> list[np.nd
         by_length[length].append(np.concatenate([*places, np.full(room, -1)]))
     if not on_cpu:
         rows = by_length[length]
-        return [np.stack(rows + [np.full(length, -1)] * (rounded(len(rows), 1 if coarse else 4) - len(rows)))]
+        return [np.stack(rows + [np.full(length, -1)] * (rounded(len(rows), 4) - len(rows)))]
     return [
         group
         for length, rows in by_length.items()

@@ -5,8 +5,6 @@ it sees earlier tokens. A batch's sequences are laid end to end.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -24,16 +22,6 @@ from qmtl.errors import UserError
 
 _TOKENS_AT_ONCE = 16_384
 _PADDING = Window(*np.zeros((4, 1), np.int64))
-
-
-@dataclass(eq=False)
-class Packed:
-    """What one pass reads, as tensors alone."""
-
-    numbers: Tensor  # (3, tokens): each token's id, its position, and the turn that it counts towards
-    shares: Tensor  # (tokens,): how much it counts
-    layout: Layout
-    turns: int
 
 
 class TunedText(TunedEncoder):
@@ -59,22 +47,11 @@ class TunedText(TunedEncoder):
         mask_token = hub.load("AutoTokenizer", encoders.text).mask_token_id if has_mask else None
         self.windowing = Windowing(size, mask_token, self.decoder, self.tuning.offline)
 
-    def forward(self, conversations: Sequence[Sequence[list[int]]] | Packed) -> Tensor:
-        if isinstance(conversations, Packed):
-            return self._read(conversations)
-        turns, passes = sum(map(len, conversations)), self.windowing.passes(conversations, _TOKENS_AT_ONCE)
-        return reduce(torch.add, (self._read(self.packed(held, turns)) for held in passes))
-
-    def packed(self, held: list[Window], turns: int, coarse: bool = False) -> Packed:
-        device, size = self.device, sum(len(window.ids) for window in held)
-        # Float32 training on a CPU gains little from few shapes, and padding would move a stored run's dropout.
-        if coarse or not (device.type == "cpu" and self.training and not torch.is_autocast_enabled("cpu")):
-            held = held + [_PADDING] * (padded_size(size, device, coarse) - size)
-        ids, stages, targets, weights = zip(*held, strict=True)
-        positions = [np.arange(len(part)) + self.first_position for part in ids]
-        numbers = send(torch.from_numpy(np.stack(list(map(np.concatenate, (ids, positions, targets))))), device)
-        shares = send(torch.from_numpy(np.concatenate(weights)).float(), device)
-        return Packed(numbers, shares, Layout.of(stages, device, coarse), turns)
+    def forward(self, conversations: Sequence[Sequence[list[int]]]) -> Tensor:
+        vectors = torch.zeros(sum(map(len, conversations)), self.width, device=self.device)
+        for held in self.windowing.passes(conversations, _TOKENS_AT_ONCE):
+            vectors = self._add(vectors, held)
+        return vectors
 
     def hidden(self, ids: Tensor, positions: Tensor, **attention: Any) -> Tensor:
         """From (1, tokens) to (tokens, width). The keywords tell `attention` what each token sees."""
@@ -85,12 +62,18 @@ class TunedText(TunedEncoder):
         self._check_isolation()
         super().make_trainable()
 
-    def _read(self, packed: Packed) -> Tensor:
-        """Each token's share, added to its turn's vector."""
-        ids, positions, targets = packed.numbers
-        hidden = self.hidden(ids[None], positions[None], layout=packed.layout)
-        vectors = packed.shares.new_zeros(packed.turns, self.width)
-        return vectors.index_add(0, targets, (hidden * packed.shares[:, None]).to(vectors.dtype))
+    def _add(self, vectors: Tensor, held: list[Window]) -> Tensor:
+        """Read these windows in one pass, and add each token's share to its turn's vector."""
+        device, size = self.device, sum(len(window.ids) for window in held)
+        # Float32 training on a CPU gains little from few shapes, and padding would move a stored run's dropout.
+        if not (device.type == "cpu" and self.training and not torch.is_autocast_enabled("cpu")):
+            held = held + [_PADDING] * (padded_size(size, device) - size)
+        ids, stages, targets, weights = zip(*held, strict=True)
+        positions = [np.arange(len(part)) + self.first_position for part in ids]
+        numbers = send(torch.from_numpy(np.stack(list(map(np.concatenate, (ids, positions, targets))))), device)
+        hidden = self.hidden(numbers[:1], numbers[1:2], layout=Layout(stages, device))
+        shares = send(torch.from_numpy(np.concatenate(weights)).float(), device)
+        return vectors.index_add(0, numbers[2], (hidden * shares[:, None]).to(vectors.dtype))
 
     @torch.no_grad()
     def _check_isolation(self) -> None:

@@ -55,7 +55,7 @@ class Predictor(BasePredictor):
             if live and name == "text":
                 vectors = live.add(*raw.items)
             else:
-                parts = (tuned(encoded.batch(chunk).inputs[name]) for chunk in encoded.chunks(self.device))
+                parts = (tuned(encoded.batch(chunk).inputs[name]) for chunk in encoded.chunks())
                 vectors = np.concatenate([part.cpu().numpy() for part in parts])
             streams[name] = Stream.where(vectors, raw.present)
         return streams, {name: stream for name, stream in encoded.sequences.items() if name in modalities}

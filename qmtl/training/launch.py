@@ -73,7 +73,6 @@ def make_trainer(options: Mapping[str, Any], folder: Path, callbacks: list[pl.Ca
         options["precision"] = "bf16-mixed" if half else "32-true"
     if on_gpu and options["deterministic"] is None:
         options["deterministic"] = "warn"  # atomic additions would differ from run to run
-        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     environment: Any = LightningEnvironment()
     if TorchElasticEnvironment.detect():
         environment = TorchElasticEnvironment()

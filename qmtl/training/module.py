@@ -31,7 +31,6 @@ from qmtl.training.evaluator import Evaluator
 from qmtl.training.heads_first import fit_heads
 from qmtl.training.objective import Objective, preferences
 from qmtl.training.optimisation import WeightAverage, adamw, rate_factor, reseed
-from qmtl.training.replays import Replays, can_replay
 
 
 class MultitaskModule(Evaluator):
@@ -107,7 +106,6 @@ class MultitaskModule(Evaluator):
         self.before: dict[str, float] = {}  # how a fine-tuned model validated at its start, by `TASK/SCORE`
         self.average = WeightAverage()
         self._step_diagnostics: Diagnostics | None = None
-        self._replays: Replays | None = None
 
     @cached_property
     def teacher(self) -> SavedModel | None:
@@ -254,13 +252,6 @@ class MultitaskModule(Evaluator):
         self.average.track([parameter for group in groups for parameter in group["params"]])
         for group in groups:
             group.setdefault("peak_lr", group["lr"])
-        # A recording would skip a user's own code, and the exchange of gradients between a step's parts.
-        plain = type(self) is MultitaskModule and not self._has_own_objective and self._parts == 1
-        self._replays = Replays(self.model, self.objective) if plain and can_replay(self.model, self.device) else None
-
-    @property
-    def _parts(self) -> int:
-        return self.trainer.world_size * self.trainer.accumulate_grad_batches
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         trainer, data, step = self.trainer, self.data, self.global_step
@@ -277,8 +268,6 @@ class MultitaskModule(Evaluator):
                     group["lr"] = group["peak_lr"] * factor
 
     def training_step(self, batch: Batch) -> Tensor:
-        if self._replays and self._step_diagnostics is None and (shaped := self._replays.shaped(batch)):
-            return self._replays.loss(shaped)
         output = self.model(batch)
         with torch.autocast(self.device.type, enabled=False):
             loss = self.loss(output, batch)
@@ -286,13 +275,8 @@ class MultitaskModule(Evaluator):
             self._step_diagnostics.update(output, batch.labelled)
             self._step_loss += loss.item()
         # DDP averages over ranks and Lightning over accumulated batches, where these shares have to be added.
-        return loss if self._parts == 1 else loss * self._parts
-
-    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        if self._replays and not loss.requires_grad:
-            self._replays.hand_over_gradients()
-        else:
-            super().backward(loss, *args, **kwargs)
+        shares = self.trainer.world_size * self.trainer.accumulate_grad_batches
+        return loss if shares == 1 else loss * shares
 
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
         if (batch_idx + 1) % self.trainer.accumulate_grad_batches:
@@ -307,7 +291,6 @@ class MultitaskModule(Evaluator):
             self.report({f"train/{name}": value for name, value in values.items()})
 
     def on_train_end(self) -> None:
-        self._replays = None
         self.average.show(True)
 
     def on_validation_start(self) -> None:

@@ -117,8 +117,7 @@ class Objective(nn.Module):
         if self.incompatibility and (count := len(weights)) > 1:
             assert output.outcomes is not None and output.bases is not None
             gains = quantum.pairwise_gains(output.outcomes, output.bases).sum((1, 2)) / (count * (count - 1))
-            labelled = max(batch.step_labelled, 1) if batch.step_labels else batch.labelled.sum().clamp(min=1)
-            terms.append(self.incompatibility * (gains * batch.labelled).sum() / labelled)
+            terms.append(self.incompatibility * (gains * batch.labelled).sum() / max(batch.step_labelled, 1))
         return torch.stack(terms).sum()
 
 
