@@ -186,18 +186,13 @@ def _imported(path: str) -> Any:
 
 
 def _briefly(error: ArgumentError) -> str:
-    """jsonargparse's message on one line, without its account of the types that it tried."""
-    noise = (
-        "Does not validate",
-        "Subtypes:",
-        "Errors:",
-        "Given value type",
-        "Given value: Nested",
-        "Expected a <class 'NoneType'>",
-    )
-    lines = (line.strip(" -") for line in str(error).splitlines())
-    message = " ".join(line for line in lines if not line.startswith(noise))[:600]
-    return message + ". A list is written '[a, b]'" * ("<class 'list'>" in message)
+    """jsonargparse's innermost complaint on one line, without its account of the types that it tried."""
+    message = " ".join(line.strip(" -") for line in str(error).splitlines())
+    *outer, problem = re.split(r'Parser key "(.*?)": ', message.partition(" Source: ")[0])
+    problem = re.sub(r"^.* Subtype errors: [A-Z]\w+: (Problem with given class_path \S+ )?", "", problem)
+    problem = re.sub(r" (Subtype errors|Known subclasses|Failed to parse as JSON): .*", "", problem)[:600]
+    named = f"{'.'.join(outer[1::2])}: " if outer else ""
+    return named + problem + ". A list is written '[a, b]'" * problem.startswith("Expected type: list")
 
 
 def _user_error(error: BaseException) -> UserError:

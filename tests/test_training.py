@@ -191,6 +191,8 @@ def test_a_plain_trainer_works(planted, tmp_path):
         (["--trainer.devices", "0"], "trainer's settings"),
         (["--model.label_smoothing", "2"], "from 0 to 1"),
         (["--data.tasks", "first"], "'[a, b]'"),
+        (["--model.network.state_dim", "x"], "error: model.network.state_dim: Expected type: int. Got value: x"),
+        (["--data.batchsize", "3"], "error: data: Option 'batchsize' is not accepted"),
         (["--trainer.num_nodes", "2"], "qmtl submit"),
         (["--early_stopping.monitor", "test/score"], "chosen on a val/ score"),
     ],

@@ -1,5 +1,6 @@
 """The command line. Each command imports only what it needs, when it is called."""
 
+import atexit
 import gc
 import importlib.util
 import os
@@ -47,6 +48,7 @@ def importing() -> Iterator[None]:
         yield
     finally:
         gc.freeze()
+        atexit.register(gc.unfreeze)  # or extensions report their objects as leaked
         gc.enable()
 
 

@@ -84,7 +84,7 @@ def _video_frames(path: str, count: int, max_seconds: float, on_cut: OnCut) -> l
         if not container.streams.video:
             raise UnusableMedia("no picture track")
         stream = container.streams.video[0]
-        _check_size(stream.width, stream.height)
+        _check_size(stream.cctx.width, stream.cctx.height)
         end = (stream.start_time or 0) + max_seconds / stream.time_base
         shown = (packet.pts for packet in container.demux(stream) if packet.pts is not None and not packet.is_discard)
         times = sorted(takewhile(lambda time: time < end, shown))
@@ -95,7 +95,7 @@ def _video_frames(path: str, count: int, max_seconds: float, on_cut: OnCut) -> l
         stream = container.streams.video[0]
         for packet in container.demux(stream):
             # A frame that no other frame refers to is decoded only if it is wanted.
-            stream.codec_context.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
+            stream.cctx.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
             for frame in packet.decode():
                 if wanted and (frame.pts is None or frame.pts >= wanted[0]):
                     wanted.pop(0)
