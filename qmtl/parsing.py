@@ -189,8 +189,9 @@ def _briefly(error: ArgumentError) -> str:
     """jsonargparse's innermost complaint on one line, without its account of the types that it tried."""
     message = " ".join(line.strip(" -") for line in str(error).splitlines())
     *outer, problem = re.split(r'Parser key "(.*?)": ', message.partition(" Source: ")[0])
-    problem = re.sub(r"^.* Subtype errors: [A-Z]\w+: (Problem with given class_path \S+ )?", "", problem)
-    problem = re.sub(r" (Subtype errors|Known subclasses|Failed to parse as JSON): .*", "", problem)[:600]
+    problem = re.sub(r" (Known subclasses|Failed to parse as JSON): .*", "", problem)
+    problem = re.sub(r"^.* (Problem with given class_path \S+|Subtype errors: [A-Z]\w+:) ", "", problem)
+    problem = problem.partition(" Subtype errors: ")[0][:600]
     named = f"{'.'.join(outer[1::2])}: " if outer else ""
     return named + problem + ". A list is written '[a, b]'" * problem.startswith("Expected type: list")
 

@@ -192,6 +192,7 @@ def test_a_plain_trainer_works(planted, tmp_path):
         (["--model.label_smoothing", "2"], "from 0 to 1"),
         (["--data.tasks", "first"], "'[a, b]'"),
         (["--model.network.state_dim", "x"], "error: model.network.state_dim: Expected type: int. Got value: x"),
+        (["--trainer.callbacks+=nope.Own"], "error: trainer.callbacks: No module named 'nope'"),
         (["--data.batchsize", "3"], "error: data: Option 'batchsize' is not accepted"),
         (["--trainer.num_nodes", "2"], "qmtl submit"),
         (["--early_stopping.monitor", "test/score"], "chosen on a val/ score"),
