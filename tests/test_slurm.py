@@ -44,6 +44,7 @@ def test_arguments_reach_the_tasks_as_text(planted, tmp_path, stand_in, capsys):
     subprocess.run(["bash", "-c", printed], check=True, capture_output=True)
     received = (tmp_path / "received").read_text().split("\0")
     assert (received[:4], received[-2]) == (["here", "my image", "qmtl", "fit"], out)
+    assert received.count("--out") == 1
 
 
 def test_a_site_file_holds_options_that_the_command_line_overrides(planted, monkeypatch, capsys):

@@ -80,7 +80,8 @@ def submit_command(arguments: list[str]) -> None:
     tasks = _tasks_per_node(options, passed_on)
     _check_time(options.time, options.grace)
     folder, array = checked(command, options.nodes, tasks, waits=bool(options.dependency))
-    command += ["--out", str(folder)] if folder else []
+    if folder and "--out" not in command:
+        command += ["--out", str(folder)]
 
     pattern = "slurm-%A_%a.out" if array else "slurm-%j.out"
     log = options.output or str((folder or Path()).absolute()).replace("%", "%%") + f"/{pattern}"
