@@ -79,7 +79,6 @@ class _Attempt:
             origin, minutes = job.origin.path / "checkpoints" if job.origin else None, job.asked["checkpoint_minutes"]
             saving = Checkpoints(job.out / "checkpoints", minutes, job.validations.due, job.best, self.history, origin)
             callbacks += [job.validations, job.best, saving, self.standing]
-        self.held.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())  # the caller's
         self.trainer = launch.make_trainer(job.trainer_options, job.out, callbacks, tuned=job.data.encoders.tuned)
 
     def command_for_other_ranks(self) -> list[str]:
