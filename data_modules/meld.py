@@ -4,8 +4,10 @@ import re
 import sys
 from collections import defaultdict
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
+from data_modules import friends
 from qmtl.data import sources
 from qmtl.data.schema import Conversation, SplitName, Task, Turn, clean, labels
 from qmtl.data.tables import read_table
@@ -28,14 +30,19 @@ class MELD(ConversationData):
     Args:
         root: The folder of the download, however it is nested. By default the annotations are downloaded.
         download_clips: Download the clips too (10 GB).
+        transcripts: A table of the series' lines, which are added to the training split for a teacher to label.
     """
 
     name = "meld"
     terms = "MELD (Poria et al. 2019) is published under GPL-3.0; its lines come from the series Friends."
 
-    def __init__(self, root: str | None = None, download_clips: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self, root: str | None = None, download_clips: bool = False, transcripts: str | None = None, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
-        self.root, self.download_clips = root, download_clips
+        self.root, self.download_clips, self.transcripts = root, download_clips, transcripts
+        if transcripts:
+            self.terms = f"{self.terms} {friends.TERMS}"
 
     def available_tasks(self) -> list[Task]:
         return [Task("sentiment", SENTIMENTS), Task("emotion", EMOTIONS)]
@@ -46,8 +53,23 @@ class MELD(ConversationData):
         return sources.gather(self.name, self.root, SOURCE, SHA256, clips)
 
     def read(self, split: SplitName) -> list[Conversation]:
-        official = OFFICIAL_NAMES[split]
-        path = self.tree.require(f"{official}_sent_emo.csv")
+        return self._labelled(split) + (
+            self._unlabelled(self.transcripts) if split == "train" and self.transcripts else []
+        )
+
+    def _unlabelled(self, transcripts: str) -> list[Conversation]:
+        held_out: list[SplitName] = ["val", "test"]
+        rows = [row for split in held_out for row in read_table(self._file(split), ("utterance", "season", "episode"))]
+        episodes = {(row.integer("season"), row.integer("episode")) for row in rows}
+        found = friends.dialogues(transcripts, episodes, [clean(row.text("utterance")) for row in rows])
+        self.notes.append(f"Added {sum(map(len, found)):,} unlabelled turns, from scenes that MELD does not hold out")
+        return found
+
+    def _file(self, split: SplitName) -> Path:
+        return self.tree.require(f"{OFFICIAL_NAMES[split]}_sent_emo.csv")
+
+    def _labelled(self, split: SplitName) -> list[Conversation]:
+        official, path = OFFICIAL_NAMES[split], self._file(split)
         clips = self._clips(official)
         dialogues: dict[int, dict[int, Turn]] = defaultdict(dict)
         for row in read_table(path, ("utterance", "speaker", "emotion", "sentiment", "dialogue_id", "utterance_id")):

@@ -58,6 +58,7 @@ class CorpusData(pl.LightningDataModule):
         self.encoders, self.batch_size, self.seed, self.epoch_limit = encoders, batch_size, seed, epoch_limit
         self._device = device
         self.steps_taken = 0  # before this attempt at the run
+        self._draws_unlabelled = False
 
     @cached_property
     def corpus(self) -> Corpus:
@@ -124,16 +125,23 @@ class CorpusData(pl.LightningDataModule):
         _ = self.corpus[name]  # it refuses a split that it lacks
         return self.encoded[name]
 
+    def draw_unlabelled(self, wanted: bool) -> None:
+        """Whether epochs take in conversations that have no label, from which only a teacher can teach."""
+        self._draws_unlabelled = wanted
+        for stale in ("_groups", "epoch_steps"):
+            vars(self).pop(stale, None)
+
     def order(self, epoch: int) -> np.ndarray:
         """The training conversations, as that epoch takes them."""
         return epoch_order(self._groups, [source.weight for source in self.corpus.sources.values()], self.seed, epoch)
 
     @cached_property
     def _groups(self) -> list[np.ndarray]:
-        """Each data set's conversations that have a label."""
+        """Each data set's conversations that there is anything to learn from."""
         train = self.corpus["train"]
-        labelled, source = np.add.reduceat(train.labelled, train.offsets[:-1]) > 0, train.source[train.offsets[:-1]]
-        return [np.flatnonzero(labelled & (source == number)) for number in range(len(self.corpus.sources))]
+        useful = (np.add.reduceat(train.labelled, train.offsets[:-1]) > 0) | self._draws_unlabelled
+        source = train.source[train.offsets[:-1]]
+        return [np.flatnonzero(useful & (source == number)) for number in range(len(self.corpus.sources))]
 
 
 class ConversationData(CorpusData):

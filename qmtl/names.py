@@ -69,3 +69,10 @@ def _truths(keys: Sequence[str]) -> list[bool]:
         return [_TRUTHS[key] for key in keys]
     denials = [bool(re.match(r"no[tn]_", key)) or any(key == f"not{other}" for other in keys) for key in keys]
     return [not denial for denial in denials] if sorted(denials) == [False, True] else []
+
+
+def listed(names: list[str] | str | None) -> list[str]:
+    """From a setting that takes one name or several, which a flag gives as `[one, two]`."""
+    if isinstance(names, str) and names.startswith("[") and names.endswith("]"):
+        return [name.strip(" '\"") for name in names[1:-1].split(",")]
+    return list(map(str, names)) if isinstance(names, list | tuple) else [str(names)] if names else []

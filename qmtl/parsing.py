@@ -44,7 +44,7 @@ _GENERAL: dict[str, tuple[Any, Any, str]] = {
     "report": (bool, True, "Write report.html."),
     "data_rules": (int, FORMAT, "With 1, labels are read and splits carved as in runs of format 1."),
 }
-_PATHS = ("root", "train", "val", "test", "label_file")
+_PATHS = ("root", "transcripts", "train", "val", "test", "label_file")
 
 
 class Parts(NamedTuple):
@@ -139,8 +139,12 @@ class Parsed:
             (settings, "leave_out"),
             (settings["model"], "teacher"),
         ):
-            if section.get(key) and (path := Path(section[key]).expanduser()).exists():
-                section[key] = str(path.absolute())
+            if named := section.get(key):
+                section[key] = list(map(_located, named)) if isinstance(named, list) else _located(named)
+
+
+def _located(model: str) -> str:
+    return str(path.absolute()) if (path := Path(model).expanduser()).exists() else model
 
 
 def without_paths(settings: Any) -> Any:

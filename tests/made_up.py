@@ -132,8 +132,9 @@ def meld(root, dialogues=(12, 4, 4), clips=False, texts=None, lengths=(3, 3)):
     """Ids restart in each split and have gaps. With clips, it is nested as people unpack it, with MELD's bad files."""
     random = np.random.default_rng(1)
     folders = {"train": "train/train_splits", "dev": "dev_splits_complete", "test": "output_repeated_splits_test"}
-    for (split, folder), count in zip(folders.items(), dialogues, strict=True):
-        rows = [["Sr No.", "Utterance", "Speaker", "Emotion", "Sentiment", "Dialogue_ID", "Utterance_ID"]]
+    header = ["Sr No.", "Utterance", "Speaker", "Emotion", "Sentiment", "Dialogue_ID", "Utterance_ID"]
+    for episode, ((split, folder), count) in enumerate(zip(folders.items(), dialogues, strict=True), 1):
+        rows = [[*header, "Season", "Episode"]]
         given = iter((texts or {}).get(split, []))
         for dialogue in [number for number in range(count + 1) if number != 2]:
             for number in [0, 1, *range(3, 30)][: random.integers(*lengths, endpoint=True)]:
@@ -147,6 +148,8 @@ def meld(root, dialogues=(12, 4, 4), clips=False, texts=None, lengths=(3, 3)):
                         EMOTIONS[emotion],
                         dialogue,
                         number,
+                        1,
+                        episode,
                     ]
                 )
                 if clips and dialogue < 2:

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING
 from qmtl import console, files
 from qmtl.errors import UserError
 from qmtl.hosting import tidily
+from qmtl.names import listed
 
 if TYPE_CHECKING:
     from qmtl.config import RunConfig
     from qmtl.jobs.job import Job
 
 _MODELS = ("init", "extend", "leave_out", "model.teacher")
-_DATA = tuple(f"data.{name}" for name in ("root", "train", "val", "test", "label_file"))
+_DATA = tuple(f"data.{name}" for name in ("root", "train", "val", "test", "label_file", "transcripts"))
 
 
 def checked(command: list[str], nodes: int, tasks: int, *, waits: bool) -> tuple[Path | None, int]:
@@ -80,7 +81,8 @@ def _extends(config: RunConfig) -> bool:
 
 def _awaits(config: RunConfig) -> bool:
     stated = config.stated
-    return _awaited([config.start, *map(stated.get, _MODELS)], map(stated.get, _DATA))
+    models = [name for key in _MODELS for name in listed(stated.get(key))]
+    return _awaited([config.start, *models], map(stated.get, _DATA))
 
 
 def _awaited(models: Iterable[str | None], paths: Iterable[str | None]) -> bool:

@@ -13,6 +13,7 @@ from qmtl.data.split import Split, unlabelled
 from qmtl.data.streams import AlignedStream, RawStream, Stream
 
 _RESIDENT_BYTES = 256 * 2**20
+_CHUNK, _GPU_TOKENS = 1024, 8192  # with fewer tokens, a GPU spends its time waiting for Python
 
 
 def send(values: Tensor, device: torch.device | str) -> Tensor:
@@ -38,6 +39,7 @@ class Batch:
     inputs: dict[str, list[list[Any]]] = field(default_factory=dict)  # for tuned encoders, by conversation and turn
     step_labels: dict[str, Tensor] | None = None  # of the whole step, if ranks or accumulated batches share it
     step_labelled: int = 0  # how many of the whole step's turns have a label
+    idle: bool = False  # its one turn only stands in, for a rank that has no share of the step
 
     def __len__(self) -> int:
         return len(self.position)
@@ -88,8 +90,9 @@ class EncodedSplit:
             return self.split.lengths
         return np.add.reduceat(np.sum([stream.costs for stream in self.inputs.values()], 0), self.split.offsets[:-1])
 
-    def chunks(self, budget: int = 1024) -> list[np.ndarray]:
-        """All conversations in order, in groups that cost about `budget` each."""
+    def chunks(self) -> list[np.ndarray]:
+        """All conversations in order, in groups of about equal cost."""
+        budget = _GPU_TOKENS if self.inputs and self.device and self.device.type == "cuda" else _CHUNK
         groups = (self.costs.cumsum() - self.costs) // budget
         return np.split(np.arange(len(self.split)), np.flatnonzero(np.diff(groups)) + 1)
 
@@ -117,6 +120,7 @@ class EncodedSplit:
             source=torch.from_numpy(split.source[rows]),
             rows=index,
             step_labelled=int(split.labelled[rows].sum()),
+            idle=idle,
             sequences={
                 name: (torch.from_numpy(flat), torch.from_numpy(counts)) for name, (flat, counts) in gathered.items()
             },

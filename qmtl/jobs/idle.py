@@ -19,7 +19,7 @@ def idle_settings(
         corpus.modalities, max(split.lengths.max() for split in corpus.splits.values())
     )
     idle_unless = {
-        ("model.teacher_share",): module.teacher_name,
+        ("model.teacher_share", "model.teach_unlabelled"): module.teacher_names,
         ("model.encoder_learning_rate",): settings["encoders"]["tuning"]["method"] != "frozen",
         ("model.class_balance", "model.label_smoothing"): any(task.classes for task in corpus.tasks),
         ("model.incompatibility_weight", "model.network.shared_basis"): len(corpus.tasks) > 1,

@@ -70,7 +70,9 @@ class Job:
     @cached_property
     def models(self) -> dict[str, SavedModel]:
         """By the setting that names each. Whatever they trained on is left out of the scores."""
-        named = {"init": self.module.parent, "teacher": None if self.scoring_only else self.module.teacher}
+        named = {"init": self.module.parent}
+        for place, teacher in enumerate(() if self.scoring_only else self.module.teachers):
+            named[f"teacher number {place + 1}" if place else "teacher"] = teacher
         named["leave_out"] = SavedModel.read(self.asked["leave_out"]) if self.asked["leave_out"] else None
         return {name: model for name, model in named.items() if model}
 
@@ -105,7 +107,9 @@ class Job:
         options, seed = self.trainer_options, self.asked["seed_everything"]
         encoders = _as_begun(self._encoders, self.folder if self.folder.has_progress() else None)
         limit, device = options["limit_train_batches"], launch.planned_device(options)
-        return CorpusData(self.corpus, encoders, self._batch_size, seed, limit, device)
+        data = CorpusData(self.corpus, encoders, self._batch_size, seed, limit, device)
+        data.draw_unlabelled(self.module.teach_unlabelled)
+        return data
 
     @property
     def _batch_size(self) -> int:

@@ -26,7 +26,10 @@ from qmtl.tasks.columns import Cell, Kind, LabelColumn
 from qmtl.tasks.joint import ByTask
 
 FORMAT = 2
-SETTINGS_OF_FORMAT_1 = {"data_rules": 1, "model": {"joint": False, "calibration": "temperature"}}
+SETTINGS_OF_FORMAT_1 = {
+    "data_rules": 1,
+    "model": {"joint": False, "calibration": "temperature", "teach_unlabelled": False},
+}
 MODELS_OF_FORMAT_1 = {"affect-base": "affect-base-0.1"}  # what the released weights of that time are called today
 ROLES_OF_FORMAT_1 = {role: [role] for role in ("text", "id", "conversation", "speaker", "audio", "image", "video")}
 

@@ -1,7 +1,9 @@
-"""Learning from a teacher: a saved model whose view of each training turn softens that turn's labels."""
+"""Learning from teachers: saved models whose view of each training turn softens its labels, or stands in for them."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 import xxhash
 
@@ -29,9 +31,15 @@ def check_teacher(teacher: SavedModel, corpus: Corpus) -> None:
     teacher.locate_encoders()
 
 
-def teacher_values(teacher: SavedModel, corpus: Corpus, device: torch.device) -> ByTask:
-    """For the training split. They are cached, so a job's ranks and a study's seeds run the teacher once."""
+def teacher_values(teachers: Sequence[SavedModel], corpus: Corpus, device: torch.device) -> ByTask:
+    """Their mean on the training split. For classes it is a mean of logarithms."""
     corpus = replace(corpus, splits={"train": corpus["train"]})
+    found = [_cached_values(teacher, corpus, device) for teacher in teachers]
+    return {task.name: np.mean([values[task.name] for values in found], 0) for task in corpus.tasks if found}
+
+
+def _cached_values(teacher: SavedModel, corpus: Corpus, device: torch.device) -> ByTask:
+    """A job's ranks and a study's seeds run each teacher once."""
     key = teacher.checksum, corpus.digest(), corpus.naming_digest()
     folder = files.cache_folder() / "teachers" / xxhash.xxh3_64_hexdigest(repr(key).encode())
     with files.locked(folder / ".lock"):

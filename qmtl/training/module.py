@@ -19,6 +19,7 @@ from qmtl.evaluation.evaluation import Evaluation
 from qmtl.models import QPM, Network, Output
 from qmtl.models.model import Model, ModelSpec
 from qmtl.models.network import built
+from qmtl.names import listed
 from qmtl.report.card import save_with_card
 from qmtl.saving.format import SavedModel
 from qmtl.saving.provenance import provenance
@@ -49,8 +50,9 @@ class MultitaskModule(Evaluator):
         label_smoothing: The share of each label that is spread over all classes.
         incompatibility_weight: Adds the mean relative entropy to the loss: a penalty above 0, a reward below.
         freeze: Parts that are not trained: `encoder`, or a network's, such as channels, context, bases or heads.
-        teacher: A saved model to distil.
+        teacher: A saved model to distil, or a list of them.
         teacher_share: How much of the loss is agreement with the teacher, and not with the labels.
+        teach_unlabelled: Learn from the teacher on every training turn, and not only where a task has a label.
         joint: Predict single-label tasks together, wherever the data labels them together.
         calibration: `full` fits probabilities and decisions to the validation data. `temperature` only scales the
             final model's logits, and decides by the largest.
@@ -75,13 +77,14 @@ class MultitaskModule(Evaluator):
         label_smoothing: float = 0.0,
         incompatibility_weight: float = 0.0,
         freeze: list[str] | None = None,
-        teacher: str | None = None,
+        teacher: list[str] | str | None = None,
         teacher_share: float = 0.75,
         joint: bool = True,
         calibration: Literal["full", "temperature"] = "full",
         objective: Callable | None = None,
         init: str | None = None,
         heads_first: bool = False,
+        teach_unlabelled: bool = True,
     ) -> None:
         super().__init__()
         # A checkpoint holds the network with its model, and neither code nor the paths of other models.
@@ -91,7 +94,8 @@ class MultitaskModule(Evaluator):
         check_range("model", 0, 1, label_smoothing=label_smoothing, teacher_share=teacher_share)
         for weights in (task_weights or {}, *(class_weights or {}).values()):
             check_range("model", 0, **{f"weights[{name}]": weight for name, weight in weights.items()})
-        self.teacher_name, self.teacher_share = teacher, teacher_share
+        self.teacher_names, self.teacher_share = listed(teacher), teacher_share
+        self.teach_unlabelled = bool(teacher and teacher_share and teach_unlabelled)
         self.parent = SavedModel.read(init) if init else None
         self.network = network or (self.parent.spec.network if self.parent else QPM())  # as settings
         self.learning_rate, self.encoder_learning_rate = learning_rate, encoder_learning_rate
@@ -108,16 +112,16 @@ class MultitaskModule(Evaluator):
         self._step_diagnostics: Diagnostics | None = None
 
     @cached_property
-    def teacher(self) -> SavedModel | None:
+    def teachers(self) -> list[SavedModel]:
         try:
-            return SavedModel.read(self.teacher_name) if self.teacher_name else None
+            return list(map(SavedModel.read, self.teacher_names))
         except UserError as error:
             raise UserError(f"model.teacher must be trained first: {error}") from error
 
     @property
     def ancestors(self) -> list[SavedModel]:
         """The models whose training data this one learns from."""
-        return [model for model in (self.parent, self.teacher) if model]
+        return [model for model in (self.parent, *self.teachers) if model]
 
     @property
     def leanings(self) -> Leanings | None:
@@ -153,7 +157,7 @@ class MultitaskModule(Evaluator):
         network.check(corpus.modalities, corpus.tasks)
         if self.loss_settings[-1] and (not isinstance(network, QPM) or network.single_task):
             raise UserError("model.incompatibility_weight needs QPM, which measures each task in a basis")
-        if self._has_own_objective and (self.teacher_name or self.class_weights or self.loss_settings[-1]):
+        if self._has_own_objective and (self.teacher_names or self.class_weights or self.loss_settings[-1]):
             raise UserError("model.objective replaces the loss that a teacher, class weights or a penalty are part of")
         sketch = built(network, dict.fromkeys(corpus.modalities, 1), corpus.tasks)
         parts = [name for name, _ in sketch.named_children()] + ["encoder"] * encoders.tuned
@@ -161,14 +165,15 @@ class MultitaskModule(Evaluator):
             raise UserError(
                 f"model.freeze: there is no part {', '.join(sorted(unknown))}; there are {', '.join(parts)}"
             )
-        if self.teacher is not None:
-            check_teacher(self.teacher, corpus)
+        for teacher in self.teachers:
+            check_teacher(teacher, corpus)
 
     def setup(self, stage: str) -> None:
         if stage != "fit":
             return
         corpus = self.data.corpus
         self.check(corpus, self.data.encoders)
+        self.data.draw_unlabelled(self.teach_unlabelled)
         if is_new := not hasattr(self, "model"):
             self.model = self._new_model()
         elif [(task.name, task.classes) for task in corpus.tasks] != [
@@ -176,14 +181,11 @@ class MultitaskModule(Evaluator):
         ]:
             raise UserError("this module has other tasks or classes: save it, and start a new one with init=FOLDER")
         if not self._has_own_objective:
-            spec, taught = (
-                self.model.spec,
-                teacher_values(self.teacher, corpus, self.data.device) if self.teacher else None,
-            )
-            settings = self.class_weights, *self.loss_settings, taught, self.teacher_share
+            spec, taught = self.model.spec, teacher_values(self.teachers, corpus, self.data.device)
+            settings = self.class_weights, *self.loss_settings, taught, self.teacher_share, self.teach_unlabelled
             self.objective = Objective(corpus, spec.tasks, spec.links, *settings)
         self.seen, self.about = provenance(corpus, [self, *self.ancestors])
-        self.about |= {"distilled": self.teacher is not None, "seed": self.data.seed}
+        self.about |= {"distilled": bool(self.teachers), "seed": self.data.seed}
         encoders = list(self.model.tuned.values())
         for name in self.frozen_parts:
             for part in encoders if name == "encoder" else [self.model.network.get_submodule(name)]:

@@ -45,18 +45,24 @@ class TaskLoss(nn.Module):
         self.register_buffer("allowed", None if allowed.all() else torch.from_numpy(allowed), persistent=False)
         self.register_buffer("taught", None if taught is None else torch.tensor(taught).float(), persistent=False)
 
-    def forward(self, outputs: Tensor, batch: Batch, smoothing: float = 0.0, teacher_share: float = 0.0) -> Tensor:
-        """Each turn's loss."""
-        allowed = None if self.allowed is None else self.allowed[batch.source]
-        if allowed is not None:
-            outputs = outputs.masked_fill(~allowed, -1e9)
-        losses = self.task.losses(outputs, batch.labels[self.task.name], self.class_weights, allowed, smoothing)
-        if self.taught is not None and teacher_share:
-            losses = losses.lerp(self.task.disagreement(outputs, self.taught[batch.rows]), teacher_share)
-        return losses
+    def forward(self, outputs: Tensor, batch: Batch, smoothing: float = 0.0) -> Tensor:
+        """Each turn's loss against its label."""
+        outputs, allowed = self._narrowed(outputs, batch)
+        return self.task.losses(outputs, batch.labels[self.task.name], self.class_weights, allowed, smoothing)
+
+    def disagreement(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """Each turn's loss against the teacher."""
+        assert self.taught is not None
+        return self.task.disagreement(self._narrowed(outputs, batch)[0], self.taught[batch.rows])
 
     def weights(self, labels: Mapping[str, Tensor]) -> Tensor:
         return self.task.turn_weights(labels[self.task.name], self.class_weights)
+
+    def _narrowed(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        if self.allowed is None:
+            return outputs, None
+        allowed = self.allowed[batch.source]
+        return outputs.masked_fill(~allowed, -1e9), allowed
 
 
 class Objective(nn.Module):
@@ -73,10 +79,11 @@ class Objective(nn.Module):
         incompatibility: float = 0.0,
         taught: ByTask | None = None,
         teacher_share: float = 0.0,
+        teach_unlabelled: bool = False,
     ) -> None:
         super().__init__()
         self.smoothing, self.incompatibility = smoothing, incompatibility
-        self.teacher_share = teacher_share if taught else 0.0
+        self.teacher_share, self.teach_unlabelled = teacher_share if taught else 0.0, teach_unlabelled
         self.links = both_ways(links)
         self.partners = Counter(second for _, second in self.links)
         own = {task.name: preferences(task, class_weights or {}) for task in tasks}
@@ -102,9 +109,14 @@ class Objective(nn.Module):
         members: Sequence[tuple[dict[str, Tensor], Tensor | None]] = output.members
         for logits, mask in members or [(output.logits, None)]:
             for name, outputs in logits.items():
-                losses = self.losses[name](outputs, batch, self.smoothing, self.teacher_share)
-                own = weights[name] if mask is None else weights[name] * mask
-                terms.append(_share(losses, own, step_weights[name], self.losses[name].task.weight))
+                loss, own, whole = self.losses[name], weights[name], step_weights[name]
+                parts = [(loss(outputs, batch, self.smoothing), own, whole, 1 - self.teacher_share)]
+                if self.teacher_share:
+                    if self.teach_unlabelled:
+                        own, whole = torch.full_like(own, not batch.idle), torch.ones_like(whole)
+                    parts.append((loss.disagreement(outputs, batch), own, whole, self.teacher_share))
+                for losses, own, whole, share in parts:
+                    terms.append(_share(losses, own if mask is None else own * mask, whole, loss.task.weight * share))
         for first, second in self.links:
             assert output.conditional is not None
             loss, told = self.losses[second], batch.labels[first]
