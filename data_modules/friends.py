@@ -28,6 +28,8 @@ def dialogues(path: str, held_episodes: Container[tuple[int, int]], held_texts: 
         text, speaker = clean(row.text("text")), clean(row.text("speaker"))
         if text and speaker != "Scene Directions" and (season, episode) not in held_episodes:
             name = f"s{season}e{episode}c{scene}u{number}"
+            if number in scenes[season, episode, scene]:
+                raise row.error(f"utterance {number} of its scene appears twice")
             scenes[season, episode, scene][number] = Turn(name, text, _as_in_meld(speaker))
     held, found = set(map(utterance_hash, held_texts)) - {0}, list[Conversation]()
     for _, turns in sorted(scenes.items()):

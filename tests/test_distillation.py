@@ -92,6 +92,9 @@ def test_melds_transcripts_leave_out_what_it_holds_out(tmp_path):
         [("Oh.", "Ross", {})] * 7
     ] * 2
     assert data.read("test") == MELD(str(root)).read("test")
+    made_up.write_table(tmp_path / "lines.csv", [header, *lines[:2], lines[0]])
+    with pytest.raises(UserError, match=r"lines\.csv, row 4: utterance 0 of its scene appears twice"):
+        data.read("train")
     with pytest.raises(UserError, match=r"absent\.csv is not a file.*EmilHvitfeldt/friends"):
         MELD(str(root), transcripts="absent.csv").read("train")
 

@@ -13,7 +13,6 @@ from qmtl.data.split import Split, unlabelled
 from qmtl.data.streams import AlignedStream, RawStream, Stream
 
 _RESIDENT_BYTES = 256 * 2**20
-_CHUNK, _GPU_TOKENS = 1024, 8192  # with fewer tokens, a GPU spends its time waiting for Python
 
 
 def send(values: Tensor, device: torch.device | str) -> Tensor:
@@ -90,9 +89,8 @@ class EncodedSplit:
             return self.split.lengths
         return np.add.reduceat(np.sum([stream.costs for stream in self.inputs.values()], 0), self.split.offsets[:-1])
 
-    def chunks(self) -> list[np.ndarray]:
-        """All conversations in order, in groups of about equal cost."""
-        budget = _GPU_TOKENS if self.inputs and self.device and self.device.type == "cuda" else _CHUNK
+    def chunks(self, budget: int = 1024) -> list[np.ndarray]:
+        """All conversations in order, in groups that cost about `budget` each."""
         groups = (self.costs.cumsum() - self.costs) // budget
         return np.split(np.arange(len(self.split)), np.flatnonzero(np.diff(groups)) + 1)
 

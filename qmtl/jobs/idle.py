@@ -20,6 +20,7 @@ def idle_settings(
     )
     idle_unless = {
         ("model.teacher_share", "model.teach_unlabelled"): module.teacher_names,
+        ("data.transcripts",): module.teach_unlabelled,
         ("model.encoder_learning_rate",): settings["encoders"]["tuning"]["method"] != "frozen",
         ("model.class_balance", "model.label_smoothing"): any(task.classes for task in corpus.tasks),
         ("model.incompatibility_weight", "model.network.shared_basis"): len(corpus.tasks) > 1,
