@@ -53,9 +53,8 @@ class MELD(ConversationData):
         return sources.gather(self.name, self.root, SOURCE, SHA256, clips)
 
     def read(self, split: SplitName) -> list[Conversation]:
-        return self._labelled(split) + (
-            self._unlabelled(self.transcripts) if split == "train" and self.transcripts else []
-        )
+        added = self._unlabelled(self.transcripts) if split == "train" and self.transcripts else []
+        return self._labelled(split) + added
 
     def _unlabelled(self, transcripts: str) -> list[Conversation]:
         held_out: list[SplitName] = ["val", "test"]
