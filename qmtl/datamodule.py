@@ -127,9 +127,10 @@ class CorpusData(pl.LightningDataModule):
 
     def draw_unlabelled(self, wanted: bool) -> None:
         """Whether epochs take in conversations that have no label, from which only a teacher can teach."""
-        self._draws_unlabelled = wanted
-        for stale in ("_groups", "epoch_steps"):
-            vars(self).pop(stale, None)
+        if wanted != self._draws_unlabelled:
+            self._draws_unlabelled = wanted
+            for stale in ("_groups", "epoch_steps"):
+                vars(self).pop(stale, None)
 
     def order(self, epoch: int) -> np.ndarray:
         """The training conversations, as that epoch takes them."""

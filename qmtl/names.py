@@ -72,7 +72,5 @@ def _truths(keys: Sequence[str]) -> list[bool]:
 
 
 def listed(names: list[str] | str | None) -> list[str]:
-    """From a setting that takes one name or several, which a flag gives as `[one, two]`."""
-    if isinstance(names, str) and names.startswith("[") and names.endswith("]"):
-        return [name.strip(" '\"") for name in names[1:-1].split(",")]
+    """From a setting that takes one name or several."""
     return list(map(str, names)) if isinstance(names, list | tuple) else [str(names)] if names else []

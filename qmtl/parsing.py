@@ -44,7 +44,7 @@ _GENERAL: dict[str, tuple[Any, Any, str]] = {
     "report": (bool, True, "Write report.html."),
     "data_rules": (int, FORMAT, "With 1, labels are read and splits carved as in runs of format 1."),
 }
-_PATHS = ("root", "transcripts", "train", "val", "test", "label_file")
+DATA_PATHS = ("root", "transcripts", "train", "val", "test", "label_file")
 
 
 class Parts(NamedTuple):
@@ -213,5 +213,5 @@ def _make_absolute(section: dict[str, Any]) -> None:
             section[key] = {name: str(Path(pattern).expanduser().absolute()) for name, pattern in value.items()}
         elif isinstance(value, dict) and key not in ("columns", "weights", "kinds", "label_map"):
             _make_absolute(value)
-        elif key in _PATHS and isinstance(value, str) and not value.startswith("<"):
+        elif key in DATA_PATHS and isinstance(value, str) and not value.startswith("<"):
             section[key] = str(Path(value).expanduser().resolve())

@@ -24,7 +24,8 @@ def teacher(planted, tmp_path_factory):
     return out
 
 
-@pytest.mark.parametrize(("seed", "everywhere"), [(0, False), (1, False), (2, True), (3, True)])
+@pytest.mark.parametrize("everywhere", [False, True])
+@pytest.mark.parametrize("seed", range(3))
 def test_the_loss_and_its_gradient_equal_a_float64_reference(planted, seed, everywhere):
     job, random = set_up(*planted, "--data.tasks=[second]"), np.random.default_rng(seed)
     train = job.data.encoded["train"]

@@ -61,7 +61,7 @@ def test_a_site_file_holds_options_that_the_command_line_overrides(planted, monk
     "command",
     [
         ["fit", "--model.teacher=later"],
-        ["fit", "--model.teacher=[meld-base, later]"],
+        ["fit", "--model.teacher=[meld-base, later]", "--leave_out=null"],
         ["fit", "--data.val=later.csv"],
         ["fit", "--extend=later"],
         ["finetune", "later"],

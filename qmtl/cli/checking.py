@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from qmtl.jobs.job import Job
 
 _MODELS = ("init", "extend", "leave_out", "model.teacher")
-_DATA = tuple(f"data.{name}" for name in ("root", "train", "val", "test", "label_file", "transcripts"))
 
 
 def checked(command: list[str], nodes: int, tasks: int, *, waits: bool) -> tuple[Path | None, int]:
@@ -80,9 +79,14 @@ def _extends(config: RunConfig) -> bool:
 
 
 def _awaits(config: RunConfig) -> bool:
+    from qmtl.parsing import DATA_PATHS, parser
+
     stated = config.stated
-    models = [name for key in _MODELS for name in listed(stated.get(key))]
-    return _awaited([config.start, *models], map(stated.get, _DATA))
+    # A flag's list or null is still text. The other settings cannot be parsed until their models exist.
+    flags = {key: stated[key] for key in _MODELS if isinstance(stated.get(key), str)}
+    parsed = parser().parse_args([f"--{key}={text}" for key, text in flags.items()])
+    models = [name for key in _MODELS for name in listed(parsed[key] if key in flags else stated.get(key))]
+    return _awaited([config.start, *models], (stated.get(f"data.{name}") for name in DATA_PATHS))
 
 
 def _awaited(models: Iterable[str | None], paths: Iterable[str | None]) -> bool:

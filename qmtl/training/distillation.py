@@ -33,14 +33,17 @@ def check_teacher(teacher: SavedModel, corpus: Corpus) -> None:
 
 def teacher_values(teachers: Sequence[SavedModel], corpus: Corpus, device: torch.device) -> ByTask:
     """Their mean on the training split. For classes it is a mean of logarithms."""
+    if not teachers:
+        return {}
     corpus = replace(corpus, splits={"train": corpus["train"]})
-    found = [_cached_values(teacher, corpus, device) for teacher in teachers]
-    return {task.name: np.mean([values[task.name] for values in found], 0) for task in corpus.tasks if found}
+    digests = corpus.digest(), corpus.naming_digest()
+    found = [_cached_values(teacher, corpus, digests, device) for teacher in teachers]
+    return {task.name: np.mean([values[task.name] for values in found], 0) for task in corpus.tasks}
 
 
-def _cached_values(teacher: SavedModel, corpus: Corpus, device: torch.device) -> ByTask:
+def _cached_values(teacher: SavedModel, corpus: Corpus, digests: tuple[str, str], device: torch.device) -> ByTask:
     """A job's ranks and a study's seeds run each teacher once."""
-    key = teacher.checksum, corpus.digest(), corpus.naming_digest()
+    key = teacher.checksum, *digests
     folder = files.cache_folder() / "teachers" / xxhash.xxh3_64_hexdigest(repr(key).encode())
     with files.locked(folder / ".lock"):
         try:

@@ -45,24 +45,24 @@ class TaskLoss(nn.Module):
         self.register_buffer("allowed", None if allowed.all() else torch.from_numpy(allowed), persistent=False)
         self.register_buffer("taught", None if taught is None else torch.tensor(taught).float(), persistent=False)
 
-    def forward(self, outputs: Tensor, batch: Batch, smoothing: float = 0.0) -> Tensor:
+    def narrowed(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """The outputs without the classes that a turn's data set lacks, and which classes those leave."""
+        if self.allowed is None:
+            return outputs, None
+        allowed = self.allowed[batch.source]
+        return outputs.masked_fill(~allowed, -1e9), allowed
+
+    def forward(self, outputs: Tensor, allowed: Tensor | None, batch: Batch, smoothing: float = 0.0) -> Tensor:
         """Each turn's loss against its label."""
-        outputs, allowed = self._narrowed(outputs, batch)
         return self.task.losses(outputs, batch.labels[self.task.name], self.class_weights, allowed, smoothing)
 
     def disagreement(self, outputs: Tensor, batch: Batch) -> Tensor:
         """Each turn's loss against the teacher."""
         assert self.taught is not None
-        return self.task.disagreement(self._narrowed(outputs, batch)[0], self.taught[batch.rows])
+        return self.task.disagreement(outputs, self.taught[batch.rows])
 
     def weights(self, labels: Mapping[str, Tensor]) -> Tensor:
         return self.task.turn_weights(labels[self.task.name], self.class_weights)
-
-    def _narrowed(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        if self.allowed is None:
-            return outputs, None
-        allowed = self.allowed[batch.source]
-        return outputs.masked_fill(~allowed, -1e9), allowed
 
 
 class Objective(nn.Module):
@@ -110,7 +110,8 @@ class Objective(nn.Module):
         for logits, mask in members or [(output.logits, None)]:
             for name, outputs in logits.items():
                 loss, own, whole = self.losses[name], weights[name], step_weights[name]
-                parts = [(loss(outputs, batch, self.smoothing), own, whole, 1 - self.teacher_share)]
+                outputs, allowed = loss.narrowed(outputs, batch)
+                parts = [(loss(outputs, allowed, batch, self.smoothing), own, whole, 1 - self.teacher_share)]
                 if self.teacher_share:
                     if self.teach_unlabelled:
                         own, whole = torch.full_like(own, not batch.idle), torch.ones_like(whole)
@@ -120,7 +121,8 @@ class Objective(nn.Module):
         for first, second in self.links:
             assert output.conditional is not None
             loss, told = self.losses[second], batch.labels[first]
-            losses = loss(output.conditional(first, second, told.clamp(min=0)[:, None])[:, 0], batch)
+            outputs = output.conditional(first, second, told.clamp(min=0)[:, None])[:, 0]
+            losses = loss(*loss.narrowed(outputs, batch), batch)
             own = weights[second] * (told >= 0)
             whole = step_weights[second] * (step_labels[first] >= 0) if batch.step_labels else own
             terms.append(
